@@ -1,0 +1,1 @@
+"""Speed measurements of Rushlight and its peers."""

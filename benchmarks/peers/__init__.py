@@ -1,0 +1,1 @@
+"""Other runtimes, timed on the same workloads."""
