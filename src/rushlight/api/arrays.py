@@ -1,0 +1,52 @@
+"""Turning what callers pass into arrays of a program's declared types, and results back again."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import InputError
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")  # A caller that holds a tensor has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(value: Any, dtype: DType, position: int) -> Array:
+    """Convert within a kind of number, where no value changes but by rounding."""
+    try:
+        array = _from_torch(value) if is_torch(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {position} cannot be read as an array: {error}") from error
+    if array.dtype == dtype.numpy:
+        return array
+    kind = "f" if array.dtype == DType.BF16.numpy else array.dtype.kind
+    accepted = ("b", "iu", "f")[dtype.category]
+    is_plain = isinstance(value, list | tuple | int | float)  # Python has one way to write 1 and 1.0 and [].
+    if kind not in accepted and not (is_plain and (array.size == 0 or (dtype.is_float and kind in "iu"))):
+        raise InputError(f"input {position} has dtype {array.dtype}, but must be {dtype}")
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype.numpy)
+    fits = np.isinf(converted) == np.isinf(array) if dtype.is_float else converted == array
+    if not np.all(fits):
+        raise InputError(f"input {position} holds values that do not fit its dtype, {dtype}")
+    return converted
+
+
+def to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == DType.BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(DType.BF16.numpy)
+    return np.asarray(tensor.numpy())

@@ -1,0 +1,80 @@
+"""The public device."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Self
+
+from rushlight.core.errors import InputError
+from rushlight.runtime.adapters import choose_adapter
+from rushlight.runtime.gpu import Gpu, Stats, check_process
+
+
+class Device:
+    """A GPU, opened through WebGPU. Programs and threads may share one.
+
+    Args:
+        adapter: part of an adapter's name, as `rushlight devices` lists them. By default, the best.
+        profile: "native" compiles for the adapter's full limits, "baseline" for what every browser
+            grants, and "fast" for that with f16 and subgroups.
+        limits: lower limits to compile for, by their WebGPU names.
+        library: "wgpu" or "dawn". By default, Dawn where it is installed and finds a GPU.
+        memory_limit: the most bytes that this device's programs may hold together.
+    """
+
+    def __init__(
+        self,
+        adapter: str | None = None,
+        *,
+        profile: str = "native",
+        limits: Mapping[str, int] | None = None,
+        library: str | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        if adapter is not None and not isinstance(adapter, str):
+            raise InputError(f"adapter must be part of an adapter's name, not {adapter!r}")
+        if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
+            raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
+        check_process()
+        chosen = choose_adapter(adapter, library)
+        self._gpu = Gpu(chosen, chosen.profile(profile, limits or {}), memory_limit)
+
+    @property
+    def name(self) -> str:
+        return self._gpu.adapter.name
+
+    @property
+    def stats(self) -> Stats:
+        """A snapshot of `live_bytes`, `buffers_created`, `pipelines_created` and `submissions`."""
+        return Stats(**vars(self._gpu.stats))
+
+    def close(self) -> None:
+        """Free everything on the device. Its programs raise from then on."""
+        self._gpu.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r}, profile={self._gpu.profile.name!r}, library={self._gpu.adapter.library.name!r})"
+
+
+_default: Device | None = None
+_default_lock = threading.Lock()
+
+
+def gpu_of(device: Device | None) -> Gpu:
+    """The open device behind a public one, or behind the shared default."""
+    global _default
+    if device is None:
+        with _default_lock:
+            if _default is None or _default._gpu.closed:
+                _default = Device()
+            return _default._gpu
+    if not isinstance(device, Device):
+        raise InputError(f"device must be a rushlight.Device, not {device!r}")
+    return device._gpu

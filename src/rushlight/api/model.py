@@ -1,0 +1,43 @@
+"""A model that a front end has read, ready to be compiled for any profile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rushlight.compiler import compile_graphs, optimize
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import InputError
+from rushlight.ir import Graph
+from rushlight.plan.profile import Profile
+from rushlight.plan.schema import Plan, Weights
+from rushlight.runtime.executor import Executable
+from rushlight.runtime.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class Model:
+    """Its constants are read only on upload, so it costs little to keep."""
+
+    graphs: Mapping[str, Graph]
+    precision: DType = DType.F32
+    fuse: bool = True
+
+    def optimized(self, profile: Profile) -> dict[str, Graph]:
+        half = self.precision is DType.F16
+        return {
+            name: optimize(g, profile, half_precision=half, fuse=self.fuse) for name, g in self.graphs.items()
+        }
+
+    def compile(self, profile: Profile) -> tuple[Plan, Weights]:
+        return compile_graphs(self.optimized(profile), profile)
+
+    def load(self, gpu: Gpu) -> Executable:
+        return Executable(gpu, *self.compile(gpu.profile))
+
+
+def float_type(option: str, choice: str) -> DType:
+    """The type that a `kv_cache` or `precision` argument names."""
+    if choice not in ("f16", "f32"):
+        raise InputError(f'{option} must be "f16" or "f32", not {choice!r}')
+    return DType.F16 if choice == "f16" else DType.F32

@@ -1,0 +1,98 @@
+"""A loaded program and its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rushlight.api.arrays import is_torch, to_array, to_torch
+from rushlight.api.model import Model
+from rushlight.core.errors import InputError
+from rushlight.runtime.executor import Executable, Pending, Run
+
+
+class Method:
+    """One entry point of a program. Get it from `Program.load_method`."""
+
+    def __init__(self, executable: Executable, name: str) -> None:
+        self._executable = executable
+        self._name = name
+        self._latest: Pending | None = None
+
+    @property
+    def last_run(self) -> Run:
+        """Its `dispatches` are what the latest call really ran, in order, each with `kernel` and `route`."""
+        return self._latest.run if self._latest else Run()
+
+    def execute(self, inputs: Sequence[Any], outputs: Iterable[int] | None = None) -> list[Any]:
+        """Run the method. Torch tensors in give torch tensors out; anything else gives NumPy arrays.
+
+        Args:
+            inputs: one array, tensor or nested list for each input.
+            outputs: the indices of the outputs to compute. The others come back as None, and the work that
+                only they need is skipped. State is written either way.
+        """
+        plan = self._executable.plan.methods[self._name]
+        if not isinstance(inputs, list | tuple):
+            raise InputError(
+                f"inputs must be a list with one item for each input, not {type(inputs).__name__}"
+            )
+        if len(inputs) != len(plan.inputs):
+            raise InputError(f"{self._name} takes {len(plan.inputs)} inputs, but was given {len(inputs)}")
+        arrays = [
+            to_array(x, port.dtype, i) for i, (x, port) in enumerate(zip(inputs, plan.inputs, strict=True))
+        ]
+        wanted = None if outputs is None else _output_indices(outputs, len(plan.outputs))
+        self._latest = pending = self._executable.submit(self._name, arrays, wanted)
+        results = pending.result()
+        if any(map(is_torch, inputs)):
+            return [to_torch(x) if isinstance(x, np.ndarray) else x for x in results]
+        return results
+
+
+class Program:
+    """A model on a device. Get it from `rushlight.load` or `rushlight.compile`."""
+
+    def __init__(self, executable: Executable, model: Model | None) -> None:
+        self._executable = executable
+        self._model = model
+        self._methods = {name: Method(executable, name) for name in executable.plan.methods}
+
+    @property
+    def method_names(self) -> set[str]:
+        return set(self._methods)
+
+    def load_method(self, name: str) -> Method:
+        if name not in self._methods:
+            raise InputError(
+                f"there is no method {name!r}; use load_method with one of: {', '.join(self._methods)}"
+            )
+        return self._methods[name]
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Run `forward`. One output comes back bare, and several as a tuple."""
+        results = self.load_method("forward").execute(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def reset(self) -> None:
+        """Put caches and mutable buffers back to how they started."""
+        self._executable.reset()
+
+    def close(self) -> None:
+        """Return the program's GPU memory."""
+        self._executable.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _output_indices(outputs: Iterable[int], count: int) -> list[int]:
+    indices = list(outputs) if isinstance(outputs, Iterable) else None
+    if indices is None or not all(isinstance(i, int | np.integer) and 0 <= i < count for i in indices):
+        raise InputError(f"outputs must list indices from 0 to {count - 1}, not {outputs!r}")
+    return [int(i) for i in indices]

@@ -1,0 +1,46 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from rushlight.ir.graph import Graph, Node, substitute
+from rushlight.kernels.registry import choose_routes
+from rushlight.kernels.task import Task
+from rushlight.passes.decompose import decompose
+from rushlight.passes.fuse_heads import fuse_heads
+from rushlight.passes.fuse_norms import fuse_norms
+from rushlight.passes.fuse_swiglu import fuse_swiglu
+from rushlight.passes.halve_products import halve_products
+from rushlight.passes.merge_linears import merge_linears
+from rushlight.passes.narrow_rows import narrow_rows
+from rushlight.passes.relayout_weights import relayout_weights
+from rushlight.passes.split_weights import split_weights
+from rushlight.plan.profile import Profile
+
+
+def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fuse: bool = True) -> Graph:
+    """A graph in which every node is inlined or has a kernel. Without `fuse`, it is the plain lowering."""
+
+    def has_kernel(node: Node) -> bool:
+        return bool(choose_routes(Task(node, node.outputs, (), profile, {}))[0])
+
+    fusions: list[Callable[[Graph], Graph]] = [
+        narrow_rows,
+        partial(fuse_swiglu, binding_bytes=profile.binding_bytes),
+        partial(merge_linears, binding_bytes=profile.binding_bytes),
+        fuse_norms,
+        partial(fuse_heads, storage_buffers=profile.storage_buffers),
+    ]
+    passes: list[Callable[[Graph], Graph]] = [
+        partial(substitute, replacements={}),  # Merges equal nodes, which the patterns rely on.
+        relayout_weights,
+        partial(split_weights, binding_bytes=profile.binding_bytes),
+        *(fusions if fuse else []),
+        *([halve_products] if half_precision else []),
+        partial(decompose, has_kernel=has_kernel),
+    ]
+    for rewrite in passes:
+        graph = rewrite(graph)
+    return graph

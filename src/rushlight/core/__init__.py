@@ -1,0 +1,1 @@
+"""Errors, element types and integer expressions: the vocabulary of every other layer."""

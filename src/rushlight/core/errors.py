@@ -1,0 +1,27 @@
+"""The errors that Rushlight raises. Each message names the cause and, where there is one, the remedy."""
+
+
+class Error(Exception):
+    """The base of every error that Rushlight raises."""
+
+    __module__ = "rushlight"
+
+
+class FormatError(Error):
+    """A file is missing, damaged or not what it claims to be."""
+
+
+class UnsupportedError(Error):
+    """A valid model uses something that Rushlight does not implement."""
+
+
+class ShapeError(Error):
+    """An op's operands do not fit together."""
+
+
+class InputError(Error):
+    """A call's arguments are wrong."""
+
+
+class DeviceError(Error):
+    """The GPU is absent, lost, closed or out of memory."""

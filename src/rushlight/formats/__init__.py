@@ -1,0 +1,1 @@
+"""Readers of ExecuTorch's files. They trust nothing in them."""

@@ -1,0 +1,140 @@
+"""`.pte` files: ExecuTorch programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats.flatbuffer import Table, pick, unpack
+from rushlight.formats.ptd import look_up, named_segments, read_segments
+from rushlight.formats.records import Call, Data, References, Tensor, dtype_of
+from rushlight.formats.vk00 import Delegate, read_delegate
+
+_DTYPES = {
+    0: DType.U8,
+    1: DType.I8,
+    2: DType.I16,
+    3: DType.I32,
+    4: DType.I64,
+    5: DType.F16,
+    6: DType.F32,
+    7: DType.F64,
+    11: DType.BOOL,
+    15: DType.BF16,
+}
+_BACKEND = "VulkanBackend"
+_KERNEL, _DELEGATE, _FREE = 1, 2, 5
+_EXTERNAL = 1
+
+
+@dataclass(frozen=True)
+class DelegateCall:
+    delegate: Delegate
+    arguments: tuple[int, ...]
+    """The inputs, then the outputs."""
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    values: list[object]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    calls: list[Call | DelegateCall]
+
+
+def read_pte(data: memoryview, external: Mapping[str, memoryview]) -> list[Method]:
+    """A program's methods. `external` holds the contents of its `.ptd` files."""
+    if bytes(data[4:8]) != b"ET12":
+        hint = "; it is a .ptd, which goes in data=[...] or --data" if bytes(data[4:8]) == b"FT01" else ""
+        raise FormatError(f"it is not an ExecuTorch .pte file{hint}")
+    return _Reader(data, external).methods()
+
+
+class _Reader:
+    def __init__(self, data: memoryview, external: Mapping[str, memoryview]) -> None:
+        self._root = root = Table.root(data)
+        base = unpack(data, 24, "Q")[0] if bytes(data[8:12]) == b"eh00" else 0
+        self._segments = read_segments(data, base, root.tables(4))
+        self._named = {**external, **named_segments(root.tables(7), self._segments)}
+        self._inline_delegates = [table.bytes(0) for table in root.tables(3)]
+        constants = root.table(5)
+        self._constants = self._pieces(constants) if constants else []
+        self._constants = self._constants or [table.bytes(0) for table in root.tables(2)]
+        self._initial_state = [self._pieces(table) for table in root.tables(6)]
+
+    def methods(self) -> list[Method]:
+        return [self._method(table) for table in self._root.tables(1)]
+
+    def _pieces(self, table: Table) -> list[memoryview]:
+        """Each tensor's place in a shared segment, up to the segment's end. The first is never used."""
+        offsets = table.scalars(1, "Q")
+        if len(offsets) < 2:
+            return []
+        segment = pick(self._segments, table.scalar(0, "I"), "segment")
+        return [segment[min(offset, len(segment)) :] for offset in offsets]
+
+    def _method(self, table: Table) -> Method:
+        name = table.string(0)
+        operators = [f"{op.string(0)}.{op.string(1)}" for op in table.tables(6)]
+        delegates = [self._delegate(f"{name} delegate {i}", entry) for i, entry in enumerate(table.tables(7))]
+        calls: list[Call | DelegateCall] = []
+        for instruction in (entry for chain in table.tables(5) for entry in chain.tables(2)):
+            kind, body = instruction.union(0)
+            if kind == _KERNEL:
+                calls.append(Call(pick(operators, body.scalar(0, "i"), "operator"), body.scalars(1, "i")))
+            elif kind == _DELEGATE:
+                calls.append(
+                    DelegateCall(pick(delegates, body.scalar(0, "i"), "delegate"), body.scalars(1, "i"))
+                )
+            elif kind != _FREE:
+                raise UnsupportedError(
+                    "it uses control flow (torch.cond, map or while), which is not supported"
+                )
+        values = [self._value(*entry.union(0)) for entry in table.tables(2)]
+        return Method(name, values, table.scalars(3, "i"), table.scalars(4, "i"), calls)
+
+    def _delegate(self, name: str, table: Table) -> Delegate:
+        if (backend := table.string(0)) != _BACKEND:
+            raise UnsupportedError(
+                f"it is delegated to {backend[:60]!r}; export it with VulkanPartitioner, or with no partitioner"
+            )
+        if (place := table.table(1)) is None:
+            raise FormatError("it is damaged: a delegate has no data")
+        blobs = self._segments if place.scalar(0, "b") else self._inline_delegates
+        return read_delegate(name, pick(blobs, place.scalar(1, "I"), "delegate blob"), self._named)
+
+    def _value(self, tag: int, table: Table) -> object:
+        match tag:
+            case 1:
+                return None
+            case 2 | 3 | 4:
+                return table.scalar(0, "q?d"[tag - 2])
+            case 5:
+                return self._tensor(table)
+            case 6:
+                return table.string(0)
+            case 7:
+                return References(table.scalars(0, "q"))
+            case 8 | 9:
+                return list(table.scalars(0, "d?"[tag - 8]))
+            case 10 | 11:
+                return References(table.scalars(0, "i"))
+        raise FormatError(f"it is damaged or too new: it has a value of kind {tag}")
+
+    def _tensor(self, table: Table) -> Tensor:
+        number, mutable, extra = table.scalar(5, "I"), table.table(6) is not None, table.table(9)
+        name = extra.string(1) if extra else ""
+        data = None
+        if extra and extra.scalar(2, "b") == _EXTERNAL:
+            data = look_up(self._named, name)
+        elif number and mutable:
+            segment = extra.scalar(0, "Q") if extra else 0
+            pieces = pick(self._initial_state, segment, "state segment")
+            data = Data(f"state {segment} {number}", pick(pieces, number, "state"))
+        elif number:
+            data = Data(f"constant {number}", pick(self._constants, number, "constant"))
+        dtype, shape = dtype_of(table.scalar(0, "b"), _DTYPES), table.scalars(2, "i")
+        return Tensor(dtype, shape, data, table.scalar(8, "b") != 0, mutable, table.scalars(3, "B"), name)

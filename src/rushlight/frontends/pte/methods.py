@@ -1,0 +1,91 @@
+"""Traces one method of a `.pte`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rushlight import ir
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats.pte import DelegateCall, Method
+from rushlight.formats.records import Call, Tensor
+from rushlight.frontends.pte.names import delegated_name, outer_name
+from rushlight.frontends.pte.scope import Scope
+
+
+def op_names(method: Method) -> Iterator[str]:
+    for call in method.calls:
+        if isinstance(call, DelegateCall):
+            yield from (delegated_name(inner.name) for inner in call.delegate.calls)
+        else:
+            yield outer_name(call.name)[0]
+
+
+def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Graph:
+    scope = Scope(method.name, method.values, cache_dtype, {})
+    for number, position in enumerate(method.inputs):
+        scope.set(position, _input(trace, number, scope.record(position)))
+    updates: dict[ir.Value, ir.Value] = {}
+    for call in method.calls:
+        if isinstance(call, DelegateCall):
+            updates |= _call_delegate(scope, call, cache_dtype)
+        else:
+            _call_kernel(scope, call)
+    outputs, literals = [], {}
+    for number, result in enumerate(map(scope.get, method.outputs)):
+        if isinstance(result, ir.Value | expr.Expr):
+            outputs.append(result if isinstance(result, ir.Value) else ir.cast(result, DType.I64))
+        elif isinstance(result, list) and any(isinstance(item, ir.Value | expr.Expr) for item in result):
+            raise UnsupportedError(f"{method.name} returns a list of tensors as one value")
+        else:
+            literals[number] = result
+    return trace.finish(outputs, updates | scope.updates, literals)
+
+
+def _input(trace: ir.Trace, number: int, record: object) -> Any:
+    """A file holds only upper bounds, so each axis of a dynamic input is a symbol until an op pins it."""
+    if not isinstance(record, Tensor):
+        raise UnsupportedError(f"input {number} is not a tensor; export the model with tensor inputs only")
+    shape = [
+        expr.symbol(f"in{number}_dim{axis}", 0, bound) if record.dynamic and bound > 1 else bound
+        for axis, bound in enumerate(record.shape)
+    ]
+    return trace.input(shape, record.dtype)
+
+
+def _call_kernel(scope: Scope, call: Call) -> None:
+    name, has_outs = outer_name(call.name)
+    if not call.arguments:
+        raise FormatError(f"it is damaged: {name} has no result")
+    *arguments, returned = call.arguments
+    results = scope.members(returned)
+    if has_outs:  # They come just before the returned value, which repeats them.
+        one_by_one = tuple(arguments[-len(results) :]) == results
+        arguments = arguments[: -len(results) if one_by_one else -1]
+    scope.call(name, arguments, results)
+
+
+def _call_delegate(outer: Scope, call: DelegateCall, cache_dtype: DType) -> dict[ir.Value, ir.Value]:
+    delegate = call.delegate
+    if len(delegate.inputs) + len(delegate.outputs) != len(call.arguments):
+        raise UnsupportedError(
+            "a delegate's inputs and outputs do not match its call, as happens when it mutates a buffer that "
+            "the file does not link to its new value; keep the mutated buffer's ops outside the delegate"
+        )
+    # The exporter narrows int64 to int32 and, with force_fp16, f32 to f16. Undo both, so that an overflow
+    # is reported as int64's are, and sums keep their precision.
+    widened = {DType.I32: DType.I64}
+    if DType.F16 not in map(outer.dtype, call.arguments):
+        widened[DType.F16] = DType.F32
+    scope = Scope(delegate.name, delegate.values, cache_dtype, widened)
+    for inner, position in zip(delegate.inputs, call.arguments, strict=False):
+        scope.set(inner, outer.get(position))
+    for op in delegate.calls:
+        if not op.arguments:
+            raise FormatError(f"it is damaged: {op.name} has no result")
+        scope.call(delegated_name(op.name), op.arguments[:-1], scope.members(op.arguments[-1]))
+    for inner, position in zip(delegate.outputs, call.arguments[len(delegate.inputs) :], strict=True):
+        outer.set(position, scope.get(inner))
+    return scope.updates

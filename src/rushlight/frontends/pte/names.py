@@ -1,0 +1,38 @@
+"""From the op names in a `.pte` to those in the table of lowerings."""
+
+from __future__ import annotations
+
+from rushlight.ops import LOWERINGS
+
+# Out-variants whose functional overload cannot be read from their name.
+_IRREGULAR = {
+    "aten.any.out": "aten.any.dim",
+    "aten.any.all_out": "aten.any",
+    "aten.arange.start_out": "aten.arange.start_step",
+    "aten.div.out_mode": "aten.div.Tensor_mode",
+    "aten.max.dim_max": "aten.max.dim",
+    "aten.max.unary_out": "aten.max",
+    "aten.mean.out": "aten.mean.dim",
+    "aten.mean.dtype_out": "aten.mean",
+    "aten.min.dim_min": "aten.min.dim",
+    "aten.min.unary_out": "aten.min",
+    "aten.prod.int_out": "aten.prod.dim_int",
+    "aten.sum.IntList_out": "aten.sum.dim_IntList",
+    "aten.topk.values": "aten.topk",
+    "aten.var.out": "aten.var.dim",
+}
+
+
+def delegated_name(serialized: str) -> str:
+    return serialized.removesuffix(".default")
+
+
+def outer_name(serialized: str) -> tuple[str, bool]:
+    """An outer op's functional name, and whether the call passes its results as `out` arguments too."""
+    name = serialized.replace("::", ".").removesuffix(".").removesuffix(".default")
+    if name in _IRREGULAR:
+        return _IRREGULAR[name], True
+    if name.endswith(".out"):
+        base = name.removesuffix(".out")
+        return f"{base}.Tensor" if base not in LOWERINGS and f"{base}.Tensor" in LOWERINGS else base, True
+    return name.removesuffix("_out"), name.endswith("_out")

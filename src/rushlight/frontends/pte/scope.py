@@ -1,0 +1,115 @@
+"""A serialised table of values, filled in with the IR that computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rushlight import ir
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import Error, FormatError, UnsupportedError
+from rushlight.formats.flatbuffer import pick
+from rushlight.formats.records import References, SymInt, Tensor
+from rushlight.ops import LOWERINGS
+
+
+class Scope:
+    """The values of a method, or of one delegate call. Tensors that ops write in place become state."""
+
+    def __init__(
+        self, name: str, records: Sequence[object], cache_dtype: DType, widened: Mapping[DType, DType]
+    ) -> None:
+        self._name = name
+        self._records = records
+        self._cache_dtype = cache_dtype
+        self._widened = widened
+        self._values: dict[int, Any] = {}
+        self._states: dict[int, ir.Value] = {}
+
+    @property
+    def updates(self) -> dict[ir.Value, ir.Value]:
+        return {
+            state: self._values[at] for at, state in self._states.items() if self._values[at] is not state
+        }
+
+    def record(self, position: int) -> object:
+        return pick(self._records, position, "value")
+
+    def dtype(self, position: int) -> DType | None:
+        record = self.record(position)
+        return self._widened.get(record.dtype, record.dtype) if isinstance(record, Tensor) else None
+
+    def members(self, position: int) -> tuple[int, ...]:
+        """The values that a result stands for: several if it is a list."""
+        record = self.record(position)
+        return record.items if isinstance(record, References) else (position,)
+
+    def get(self, position: int, *, nested: bool = False) -> Any:
+        if position in self._values:
+            return self._values[position]
+        match record := self.record(position):
+            case References() if not nested:
+                return [None if item < 0 else self.get(item, nested=True) for item in record.items]
+            case Tensor() if record.mutable:
+                return self.declare_state(position)
+            case Tensor() if record.data is not None or 0 in record.shape:
+                self._values[position] = self._constant(record)
+                return self._values[position]
+            case Tensor() | SymInt() | References():
+                raise FormatError("it is damaged: a value is read before it is computed")
+        return record
+
+    def set(self, position: int, value: Any) -> None:
+        dtype = self._states[position].dtype if position in self._states else self.dtype(position)
+        self._values[position] = value if dtype is None else ir.cast(value, dtype)
+
+    def declare_state(self, position: int, *, cache: bool = False) -> ir.Value:
+        """Identical caches share their bytes in the file, so state is known by its place, never its key."""
+        record = self.record(position)
+        if not isinstance(record, Tensor):
+            raise FormatError("it is damaged: an op writes into what is not a tensor")
+        dtype = self._cache_dtype if cache and record.dtype.is_float else self.dtype(position) or record.dtype
+        is_zero = record.data is None or not _array(record).any()
+        initial = None if is_zero else lambda: _array(record)
+        state = ir.State(record.name or f"{self._name} value {position}", record.shape, dtype, initial)()
+        self._values[position] = self._states[position] = state
+        return state
+
+    def call(self, name: str, arguments: Sequence[int], results: Sequence[int]) -> None:
+        lowering = LOWERINGS[name]
+        mutated = [pick(arguments, position, "argument") for position in lowering.mutates]
+        for position in mutated:
+            if position not in self._values:
+                self.declare_state(position, cache="cache" in name)
+        operands = [self.get(position) for position in arguments]
+        try:
+            values = lowering(operands, [self.dtype(position) for position in results])
+            targets = [*results, *mutated]
+            for position, value in zip(targets, values, strict=len(values) < len(targets) or bool(mutated)):
+                self.set(position, value)
+        except Error as error:
+            raise type(error)(f"{name}: {error}") from None
+        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, AssertionError) as error:
+            raise UnsupportedError(f"{name} cannot take the arguments {str(operands)[:200]}") from error
+
+    def _constant(self, record: Tensor) -> ir.Value:
+        if record.data is None or record.nbytes <= record.dtype.bits // 8:
+            value = ir.constant(_array(record))
+        else:
+            key = record.data.key + (f" in order {record.order}" if _is_permuted(record) else "")
+            value = ir.Constant(key, record.shape, record.dtype, lambda: _array(record))()
+        return ir.cast(value, self._widened.get(record.dtype, record.dtype))
+
+
+def _is_permuted(record: Tensor) -> bool:
+    return list(record.order) != sorted(record.order)
+
+
+def _array(record: Tensor) -> Array:
+    content = record.data.content[: record.nbytes] if record.data else b""
+    flat = np.frombuffer(content, record.dtype.numpy)
+    if not _is_permuted(record):
+        return flat.reshape(record.shape)
+    return flat.reshape([record.shape[axis] for axis in record.order]).transpose(np.argsort(record.order))

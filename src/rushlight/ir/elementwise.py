@@ -1,0 +1,90 @@
+"""Elementwise operations, with PyTorch's broadcasting and type promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType, promote
+from rushlight.core.errors import ShapeError
+from rushlight.core.expr import Expr
+from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
+from rushlight.ir.leaves import Fill, full
+from rushlight.ir.scalar_ops import SCALAR_OPS, Typing
+from rushlight.ir.views import broadcast_shapes, broadcast_to
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """A scalar op on operands of one shape. Floats are computed in f32 and rounded when cast or stored."""
+
+    inlines = True
+    name: str
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Type:
+        if any(value.shape != inputs[0].shape for value in inputs):
+            raise ShapeError(f"{self.name} needs operands of one shape, not {list(inputs)}")
+        return Type(inputs[0].shape, self.dtype)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        return np.asarray(SCALAR_OPS[self.name].numpy(*arrays))
+
+
+def is_map(x: Value, name: str) -> bool:
+    return isinstance(x.op, Map) and x.op.name == name
+
+
+def result_type(*operands: Operand) -> DType:
+    """PyTorch's rule: a 0-d tensor, and after it a number, counts only if it is of a higher category."""
+    tensors = [x.dtype for x in operands if isinstance(x, Value) and x.rank]
+    scalars = [x.dtype for x in operands if isinstance(x, Value) and not x.rank]
+    numbers = [_number_type(x) for x in operands if not isinstance(x, Value)]
+    tiers = [reduce(promote, tier) for tier in (tensors, scalars, numbers) if tier]
+    return max(tiers, key=lambda dtype: dtype.category)
+
+
+def cast(x: Operand, dtype: DType) -> Value:
+    if not isinstance(x, Value):
+        return full((), x, dtype)
+    if x.dtype is dtype:
+        return x
+    if isinstance(x.op, Fill) and not isinstance(x.op.value, Expr):
+        return full(x.shape, x.op.value, dtype)
+    return Map("cast", dtype)(x)
+
+
+def apply(name: str, *operands: Operand) -> Value:
+    """A scalar op from the table, on promoted and broadcast operands."""
+    typing = SCALAR_OPS[name].typing
+    dtype = result_type(*operands)
+    if typing is Typing.FLOAT and not dtype.is_float:
+        dtype = DType.F32
+    values = _broadcast([_operand(x, dtype, exact=typing is Typing.TEST) for x in operands])
+    return Map(name, DType.BOOL if typing is Typing.TEST else dtype)(*values)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    dtype = result_type(a, b)
+    return Map("where", dtype)(*_broadcast([cast(condition, DType.BOOL), cast(a, dtype), cast(b, dtype)]))
+
+
+def _operand(x: Operand, dtype: DType, *, exact: bool) -> Value:
+    # In arithmetic, a number keeps f32's precision and range beside an f16 tensor, as in PyTorch.
+    if dtype.is_float and dtype.bits < 32 and not exact and not isinstance(x, Value):
+        return cast(x, DType.F32)
+    return cast(x, dtype)
+
+
+def _broadcast(values: Sequence[Value]) -> list[Value]:
+    shape = broadcast_shapes(*(value.shape for value in values))
+    return [value if value.shape == shape else broadcast_to(value, shape) for value in values]
+
+
+def _number_type(number: Operand) -> DType:
+    if isinstance(number, bool):
+        return DType.BOOL
+    return DType.F32 if isinstance(number, float) else DType.I64

@@ -1,0 +1,125 @@
+"""Values that have no operands: inputs, constants, state and simple patterns."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rushlight.core import expr
+from rushlight.core.dtypes import Array, DType, unpack_int4
+from rushlight.core.errors import UnsupportedError
+from rushlight.core.expr import Expr, Shape, Size
+from rushlight.ir.graph import Live, Number, Primitive, Type, Value
+
+
+@dataclass(frozen=True)
+class Input(Primitive):
+    position: int
+    shape: Shape
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Constant(Primitive):
+    """Data that is read only when it is uploaded. Equal keys promise equal data, and share one buffer.
+
+    `read` gives the elements in row-major order, in any shape; for int4, the packed bytes.
+    """
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: DType
+    read: Callable[[], Array] = field(compare=False, repr=False)
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.shape, self.dtype)
+
+    def array(self) -> Array:
+        return (unpack_int4(self.read()) if self.dtype is DType.I4 else self.read()).reshape(self.shape)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        return self.array()
+
+
+@dataclass(frozen=True)
+class State(Primitive):
+    """A tensor that lasts between calls, shared by name between methods. It starts as zeros by default."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    initial: Callable[[], Array] | None = field(default=None, compare=False, repr=False)
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Fill(Primitive):
+    """One number, or one size, everywhere."""
+
+    inlines = True
+    value: Number | Expr
+    shape: Shape
+    dtype: DType
+    spelling: str = field(init=False, repr=False)
+    """Tells -0.0 from 0.0 where `==` does not."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.value))
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.shape, self.dtype)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        value = live(self.value) if isinstance(self.value, Expr) else self.value
+        return np.full([live(size) for size in self.shape], value)
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, 2 and so on."""
+
+    inlines = True
+    size: Size
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type((self.size,), DType.I32)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        return np.arange(live(self.size))
+
+
+def full(shape: Sequence[Size], value: Number | Expr, dtype: DType) -> Value:
+    """A tensor of `value`, converted as a cast to `dtype` would convert it."""
+    if not isinstance(value, Expr):
+        with np.errstate(all="ignore"):
+            if dtype is DType.I64 and not -(2**31) <= value < 2**31:
+                raise UnsupportedError(f"the int64 constant {value} is outside the device's 32-bit range")
+            value = np.array(value).astype(dtype.numpy).item()
+    return Fill(value, tuple(shape), dtype)()
+
+
+def iota(size: Size) -> Value:
+    return Iota(size)()
+
+
+def constant(array: Array, key: str | None = None) -> Value:
+    """An array as a constant, named by its content unless it is given a key."""
+    dtype = DType(array.dtype.name)
+    if array.size == 0:
+        return full(array.shape, 0, dtype)
+    if array.size == 1:
+        return full(array.shape, array.item(), dtype)
+    key = key or hashlib.sha256(array.tobytes()).hexdigest()
+    return Constant(key, array.shape, dtype, lambda: array)()
+
+
+def is_empty(value: Value) -> bool:
+    return expr.upper(value.numel) == 0

@@ -1,0 +1,61 @@
+"""The NumPy interpreter: what a graph means. Tests and `verify` compare the device with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rushlight.core import expr
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.expr import Size
+from rushlight.ir.graph import Graph, Live, Primitive, Value, ancestors
+from rushlight.ir.leaves import State
+from rushlight.ir.reductions import Composite
+
+
+def interpret(graph: Graph, inputs: Sequence[Array], state: dict[str, Array] | None = None) -> list[Array]:
+    """Run a graph on the host, updating `state` in place."""
+    state = {} if state is None else state
+    sizes = {
+        symbol.name: inputs[source.input].shape[source.axis]
+        if source.axis is not None
+        else int(inputs[source.input].flat[source.element or 0])
+        for symbol, source in graph.symbols.items()
+    }
+
+    def live(size: Size) -> int:
+        return expr.evaluate(size, sizes)
+
+    known = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes():
+        if isinstance(op := node.op, State):
+            start = op.initial().reshape(op.shape) if op.initial else np.zeros(op.shape, op.dtype.numpy)
+            known[node.outputs[0]] = state.get(op.name, start)
+    results = evaluate(graph.roots, known, live)
+    for leaf, array in zip(graph.updates, results[len(graph.outputs) :], strict=True):
+        assert isinstance(leaf.op, State)
+        state[leaf.op.name] = array
+    return results[: len(graph.outputs)]
+
+
+def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], live: Live) -> list[Array]:
+    """The arrays of `roots`. Each op works in float64 and rounds its result to the declared type."""
+    arrays = dict(known)
+    unknown = [root for root in roots if root not in known]
+    for node in ancestors(unknown, lambda node: [value for value in node.inputs if value not in known]):
+        with np.errstate(all="ignore"):
+            if isinstance(node.op, Composite) and type(node.op).evaluate is Primitive.evaluate:
+                parts = node.op.decompose(*node.inputs)
+                operands = {value: arrays[value] for value in node.inputs}
+                results = evaluate(parts if isinstance(parts, list) else [parts], operands, live)
+            else:
+                result = node.op.evaluate(live, *(_widened(arrays[x], x.dtype) for x in node.inputs))
+                results = result if isinstance(result, list) else [result]
+            for value, array in zip(node.outputs, results, strict=True):
+                arrays[value] = np.asarray(array).astype(value.dtype.numpy)
+    return [arrays[root] for root in roots]
+
+
+def _widened(array: Array, dtype: DType) -> Array:
+    return array.astype(np.float64) if dtype.is_float else array

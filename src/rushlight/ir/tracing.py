@@ -1,0 +1,141 @@
+"""Building a graph: its inputs, and what it comes to assume about their sizes.
+
+A comparison that cannot be decided never guesses. Where an op needs two sizes equal and one is a symbol,
+the symbol is replaced and the trace starts again; any other need becomes a guard that each call checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import ShapeError, UnsupportedError
+from rushlight.core.expr import Size, Symbol
+from rushlight.ir.graph import Graph, Guard, Source, Value
+from rushlight.ir.leaves import Input
+
+LARGEST_HOST_INTEGER = 1 << 30
+
+
+class _Unified(BaseException):
+    """Restarts a trace. It is no `Exception`, so that a front end's error handling lets it pass."""
+
+    def __init__(self, name: str, size: Size) -> None:
+        self.name = name
+        self.size = size
+
+
+class Trace:
+    """A graph under construction."""
+
+    def __init__(self, solved: Mapping[str, Size]) -> None:
+        self._solved = solved
+        self._inputs: list[Value] = []
+        self._sources: dict[Symbol, Source] = {}
+        self._guards: dict[Guard, None] = {}
+
+    def input(self, shape: Sequence[Size], dtype: DType) -> Value:
+        """The next input. An axis that is a new symbol defines it."""
+        position = len(self._inputs)
+        sizes = tuple(expr.substitute(size, self._solved) for size in shape)
+        for axis, size in enumerate(sizes):
+            if symbol := expr.as_symbol(size):
+                self._sources.setdefault(symbol, Source(position, axis=axis))
+        self._inputs.append(Input(position, sizes, dtype)())
+        return self._inputs[-1]
+
+    def element(self, value: Value, position: int) -> Size:
+        """An integer that the host reads from an input, such as a position in a cache."""
+        if not isinstance(value.op, Input) or not value.dtype.is_integer:
+            raise UnsupportedError(
+                "a size or position depends on a computed tensor; pass it as an integer input instead"
+            )
+        self.guard(position + 1, value.numel, f"input {value.op.position} is too short")
+        size = expr.symbol(f"in{value.op.position}_at{position}", 0, LARGEST_HOST_INTEGER)
+        [symbol] = expr.symbols(size)
+        self._sources[symbol] = Source(value.op.position, element=position)
+        return size
+
+    def guard(self, left: Size, right: Size, message: str) -> None:
+        if expr.provably_le(right + 1, left):
+            raise ShapeError(message.replace("{left}", str(left)).replace("{right}", str(right)))
+        if not expr.provably_le(left, right):
+            self._guards[Guard(left, right, message)] = None
+
+    def unify(self, a: Size, b: Size) -> None:
+        """Restart with an axis replaced by the size that it must equal, if `a == b` implies one."""
+        for symbol, source in reversed(self._sources.items()):
+            factor = dict(expr.terms(a - b)).get((symbol,))
+            if factor is None or source.axis is None:
+                continue
+            rest = b - a + factor * expr.symbol(symbol.name, *symbol.bounds)
+            if symbol in expr.symbols(rest) or (size := expr.exact_quotient(rest, factor)) is None:
+                continue
+            low, high = expr.bounds(size)
+            if symbol.low <= low and high <= symbol.high:
+                raise _Unified(symbol.name, size)
+
+    def finish(
+        self,
+        outputs: Sequence[Value],
+        updates: Mapping[Value, Value] | None = None,
+        literals: Mapping[int, object] | None = None,
+    ) -> Graph:
+        for value in self._inputs:
+            if any(expr.symbols(size) - self._sources.keys() for size in value.shape):
+                raise UnsupportedError(
+                    f"the input {value} has a derived size whose base is no input's axis; "
+                    "give that axis a Dim of its own"
+                )
+        # Guards with a message of their own come first, since a full cache also makes sizes disagree.
+        guards = sorted(self._guards, key=lambda guard: _MISMATCH in guard.message)
+        return Graph(
+            tuple(self._inputs), tuple(outputs), updates or {}, self._sources, tuple(guards), literals or {}
+        )
+
+
+_MISMATCH = "must be equal, but are {left} and {right}"
+_current: ContextVar[Trace] = ContextVar("trace")
+
+
+def trace(build: Callable[[Trace], Graph]) -> Graph:
+    """Run `build`, again after each unification."""
+    solved: dict[str, Size] = {}
+    while True:
+        token = _current.set(Trace(solved))
+        try:
+            return build(_current.get())
+        except _Unified as found:
+            solution = {found.name: found.size}
+            solved = {name: expr.substitute(size, solution) for name, size in solved.items()} | solution
+        finally:
+            _current.reset(token)
+
+
+def _active() -> Trace:
+    # Passes run outside any trace, and only restate what the graph's guards have made sure of.
+    return _current.get(None) or Trace({})
+
+
+def host_element(value: Value, position: int) -> Size:
+    return _current.get().element(value, position)
+
+
+def require_le(left: Size, right: Size, message: str) -> None:
+    """Make sure of `left <= right`: now if that can be decided, and otherwise on each call."""
+    if not expr.provably_le(left, right):
+        _active().guard(left, right, message)
+
+
+def require_equal(a: Size, b: Size, what: str) -> None:
+    """Make sure of `a == b`. `what` names the two in the error, as in "a product's inner sizes"."""
+    if a == b:
+        return
+    message = f"{what} {_MISMATCH}"
+    if isinstance(a, int) and isinstance(b, int):
+        raise ShapeError(message.format(left=a, right=b))
+    _active().unify(a, b)
+    require_le(a, b, message)
+    require_le(b, a, message)

@@ -1,0 +1,191 @@
+"""WGSL that computes one element of a value on demand, through any chain of inlined primitives.
+
+Positions are integer expressions, so views fold away by algebra. Wide loads follow from that too:
+elements whose positions differ only by a small constant ask for the same words, which are loaded once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.expr import Atom, Expr, Size, Symbol
+from rushlight.ir.elementwise import Map
+from rushlight.ir.graph import Value
+from rushlight.ir.leaves import Fill, Iota
+from rushlight.ir.matmul import Dequantize
+from rushlight.ir.movement import Concat, Pad, Take
+from rushlight.ir.views import View, dense_strides
+from rushlight.kernels import scalars
+from rushlight.kernels.bindings import Bindings, aligned_words, unpack
+from rushlight.kernels.task import Stored
+
+_CALLS = {
+    "quotient": "i32(u32({0}) / u32({1}))",
+    "floordiv": "floor_divide({0}, {1})",
+    "min": "min({0}, {1})",
+    "max": "max({0}, {1})",
+}
+
+
+def spell(size: Size, symbols: Mapping[str, int], bind: Callable[[str], str] = str) -> str:
+    """A size in WGSL. A name that is not among the method's `symbols` is a local variable."""
+
+    def atom(x: Atom) -> str:
+        if not isinstance(x, Symbol):
+            return bind(_CALLS[x.op].format(spell(x.a, symbols, bind), spell(x.b, symbols, bind)))
+        return "sizes[{}][{}]".format(*divmod(symbols[x.name], 4)) if x.name in symbols else x.name
+
+    if isinstance(size, int):
+        return str(size) if size >= 0 else f"({size})"
+    parts = [
+        " * ".join([*map(atom, monomial), *([] if factor == 1 and monomial else [spell(factor, symbols)])])
+        for monomial, factor in size.terms
+    ]
+    return parts[0] if len(parts) == 1 and " " not in parts[0] else f"({' + '.join(parts)})"
+
+
+def unravel(position: Size, shape: Sequence[Size]) -> list[Size]:
+    coordinates = []
+    for size in reversed(shape[1:]):
+        outer = expr.quotient(position, size)
+        coordinates.append(position - outer * size)
+        position = outer
+    return [position, *reversed(coordinates)][: len(shape)]
+
+
+def ravel(coordinates: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return sum(c * stride for c, stride in zip(coordinates, strides, strict=True))
+
+
+class Body:
+    """The statements of one WGSL function."""
+
+    def __init__(self, bindings: Bindings, symbols: Mapping[str, int]) -> None:
+        self.lines: list[str] = []
+        self._bindings = bindings
+        self._symbols = symbols
+        self._known: ChainMap[Hashable, str] = ChainMap()
+        self._names = (f"t{number}" for number in itertools.count())
+
+    def let(self, text: str) -> str:
+        """A name for an expression. It also keeps literals from being checked as constant expressions."""
+        if text not in self._known:
+            self._known[text] = next(self._names)
+            self.lines.append(f"let {self._known[text]} = {text};")
+        return self._known[text]
+
+    def size(self, size: Size) -> str:
+        return spell(size, self._symbols, self.let)
+
+    def assume(self, value: Value, position: Size, name: str) -> None:
+        """Take an element as given: this is how a kernel's result enters its epilogue."""
+        self._known[value, position] = name
+
+    def element(self, value: Value, position: Size) -> str:
+        """The name of `value`'s element at a row-major position, which must be within bounds."""
+        if (value, position) not in self._known:
+            self._known[value, position] = self._compute(value, position)
+        return self._known[value, position]
+
+    def _compute(self, value: Value, position: Size) -> str:
+        match op := value.op:
+            case Stored():
+                loaded = self._load(op, position)
+                return self.let(f"{loaded} != 0") if op.dtype is DType.BOOL else loaded
+            case Fill() if isinstance(op.value, Expr):
+                return self.let(scalars.cast(DType.I32, op.dtype).format(self.size(op.value)))
+            case Fill():
+                return self.let(scalars.literal(op.value, op.dtype))
+            case Iota():
+                return self.let(f"i32({self.size(position)})")
+            case Map():
+                return self.let(scalars.apply(value.node, [self.element(x, position) for x in value.inputs]))
+            case View():
+                within = position if op.is_dense else ravel(unravel(position, op.shape), op.strides)
+                return self.element(value.inputs[0], op.offset + within)
+            case Dequantize():
+                row, column = unravel(position, value.shape)
+                codes, scales = value.inputs
+                scale = self._at(scales, [row, self._group(position, row, column, op.group, value.shape[1])])
+                return self.let(f"f32({self.element(codes, position)}) * {scale}")
+            case Take():
+                return self._take(value, position)
+            case Pad():
+                return self._pad(op, value, position)
+            case Concat():
+                return self._concat(op, value, position)
+        raise AssertionError(f"{op} cannot be inlined")
+
+    def _at(self, value: Value, coordinates: Sequence[Size]) -> str:
+        return self.element(value, ravel(coordinates, dense_strides(value.shape)))
+
+    def _local(self, text: str, size: Size) -> Size:
+        """A computed coordinate, known to be within `size`."""
+        return expr.index(self.let(text), size)
+
+    @staticmethod
+    def _group(position: Size, row: Size, column: Size, group: int, width: Size) -> Size:
+        if expr.divides(group, width):  # Then the row cancels, and neighbours share one expression.
+            return expr.quotient(position, group) - row * (width // group)
+        return expr.quotient(column, group)
+
+    def _load(self, stored: Stored, position: Size) -> str:
+        storage = stored.storage
+        per_word = 32 // storage.bits
+        if words := aligned_words(storage, position):
+            place = expr.constant_part(position) % (words * per_word)
+            run = self.size((position - place) // (words * per_word))
+            loaded = self.let(f"{self._bindings.loader(stored, words)}({run})")
+            word = loaded if words == 1 else f"{loaded}[{place // per_word}]"
+            return self.let(unpack(storage, word, f"{place % per_word * storage.bits}u"))
+        number = expr.quotient(position, per_word)
+        word = self.let(f"{self._bindings.loader(stored, 1)}({self.size(number)})")
+        shift = self.let(f"u32({self.size(position - number * per_word)}) * {storage.bits}u")
+        return self.let(unpack(storage, word, shift))
+
+    def _take(self, value: Value, position: Size) -> str:
+        table, positions = value.inputs
+        width = expr.product(table.shape[1:])
+        which, within = unravel(position, (positions.numel, width))
+        checked = f"checked_index({self.element(positions, which)}, {self.size(table.shape[0])})"
+        return self.element(table, self._local(checked, table.shape[0]) * width + within)
+
+    def _pad(self, op: Pad, value: Value, position: Size) -> str:
+        x, filler = value.inputs
+        inside, coordinates = [], []
+        for axis, coordinate in enumerate(unravel(position, value.shape)):
+            size, step = x.shape[axis], op.spacing[axis]
+            if (op.before[axis], op.after[axis], step) != (0, 0, 1):
+                shifted = self.let(self.size(coordinate - op.before[axis]))
+                coordinate = self._local(f"max(min({shifted} / {step}, {self.size(size - 1)}), 0)", size)
+                inside.append(f"{self.size(coordinate * step)} == {shifted}")
+                if expr.bounds(size)[0] == 0:
+                    inside.append(f"{self.size(size)} > 0")
+            coordinates.append(coordinate)
+        element = self._at(x, coordinates)
+        return self.let(f"select({self.element(filler, 0)}, {element}, {' && '.join(inside)})")
+
+    def _concat(self, op: Concat, value: Value, position: Size) -> str:
+        coordinates = unravel(position, value.shape)
+        along, name = coordinates[op.axis], next(self._names)
+        self.lines.append(f"var {name} = {scalars.literal(0, value.dtype)};")
+        for part in value.inputs:
+            size, shifted = part.shape[op.axis], self.let(self.size(along))
+            with self._block(f"if (u32({shifted}) < u32({self.size(size)}))"):
+                coordinates[op.axis] = expr.index(shifted, size)
+                self.lines.append(f"{name} = {self._at(part, coordinates)};")
+            along = along - size
+        return name
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self.lines.append(header + " {")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.lines.append("}")

@@ -1,0 +1,27 @@
+"""The routes of matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rushlight.core import expr
+from rushlight.kernels.matmul.gemm import tiled
+from rushlight.kernels.matmul.gemv import few_rows, gemv
+from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.matmul.registers import in_registers
+from rushlight.kernels.task import Declined, Route, Task
+
+# Beyond this, a thread's loop would pass the 65,535 iterations at which Debian 12's lavapipe stops.
+_LONGEST_SOFTWARE_SUM = 1 << 17
+
+
+def matmul_routes(task: Task) -> Iterator[Route | Declined]:
+    product = Product.of(task)
+    if not task.profile.software:
+        yield gemv(product)
+        yield few_rows(product)
+        yield from tiled(product)
+    elif expr.upper(product.k) <= _LONGEST_SOFTWARE_SUM:
+        yield from in_registers(product)
+    else:
+        yield Declined(product.kernel_name("gemm"), f"K is above {_LONGEST_SOFTWARE_SUM}")

@@ -1,0 +1,93 @@
+"""Tiled products in f32, for any operands. Convolutions arrive here too, as products with their patches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from rushlight.core import expr
+from rushlight.core.expr import Size
+from rushlight.ir.graph import Value
+from rushlight.ir.views import layout, transpose
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.task import Declined, Launch, Route, at_most
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A workgroup's share of the result, and each thread's."""
+
+    m: int
+    n: int
+    step: int
+    thread_m: int
+    thread_n: int
+
+    @property
+    def threads(self) -> int:
+        return self.m * self.n // (self.thread_m * self.thread_n)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.step * (self.m + self.n)
+
+    def count(self, product: Product) -> tuple[Size, Size]:
+        return expr.ceildiv(product.m, self.m), expr.ceildiv(product.n, self.n // product.halves)
+
+
+# Largest first. A larger tile does more with each load, but leaves a small product too few workgroups.
+TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8), Tile(32, 32, 32, 4, 8)]
+ENOUGH_GROUPS = 128
+
+
+def tiled(product: Product) -> Iterator[Route | Declined]:
+    profile = product.task.profile
+    for tile in TILES:
+        name = product.kernel_name(f"gemm_{tile.m}x{tile.n}")
+        groups = product.batch * expr.product(tile.count(product))
+        if tile.threads > profile.invocations or tile.nbytes > profile.workgroup_bytes:
+            yield Declined(name, "the tile exceeds the device's workgroup limits")
+        elif tile is TILES[-1]:
+            yield Route(name, partial(_launches, name, product, tile))
+        elif 2 * expr.upper(product.m) <= tile.m or 2 * expr.upper(product.n) * product.halves <= tile.n:
+            yield Declined(name, "half of each tile would be empty")
+        else:
+            yield Route(name, partial(_launches, name, product, tile), at_most(ENOUGH_GROUPS, groups))
+
+
+def runs_along_k(operand: Value) -> bool:
+    """Whether to load an operand along K, or else along its rows, which then lie side by side."""
+    return layout(operand)[1].strides[1] != 1
+
+
+def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
+    launches, product = product.normed_first()
+    kernel = Kernel(name, product.task)
+    columns = tile.n // product.halves
+    for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
+        if runs_along_k(operand):
+            kernel.reader(reader, operand, run=4, tile=(1, rows, tile.step))
+        else:
+            kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, rows))
+    kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
+    tiles_m, tiles_n = tile.count(product)
+    launch = kernel.launch(
+        "gemm",
+        threads=tile.threads,
+        groups=product.batch * tiles_m * tiles_n,
+        flops=product.flops,
+        tile_m=tile.m,
+        tile_n=tile.n,
+        step=tile.step,
+        thread_m=tile.thread_m // 4,
+        thread_n=tile.thread_n // 4,
+        tiles_m=tiles_m,
+        tiles_n=tiles_n,
+        steps=expr.ceildiv(product.k, tile.step),
+        halves=product.halves,
+        a_along_k=runs_along_k(product.a),
+        b_along_k=runs_along_k(product.b),
+    )
+    return [*launches, launch]

@@ -1,0 +1,106 @@
+"""Products with few rows, as in decoding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rushlight.core import expr
+from rushlight.ir.views import narrow
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.task import Declined, Launch, Route, at_most
+
+MOST_ROWS = 16
+_TOKENS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a workgroup divides its work."""
+
+    threads: int
+    lanes: int
+    """Threads that share a weight row."""
+    rows: int
+    """Weight rows for each thread."""
+    steps: int
+    """The most 16-byte loads that a thread keeps in flight for each row."""
+
+
+def gemv(product: Product) -> Route | Declined:
+    return _route(product, "gemv", tokens=1, most=1)
+
+
+def few_rows(product: Product) -> Route | Declined:
+    return _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=MOST_ROWS)
+
+
+def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route | Declined:
+    name = product.kernel_name(algorithm)
+    if product.batch != 1:
+        return Declined(name, "the product is batched")
+    if not isinstance(product.k, int) or not isinstance(product.n, int):
+        return Declined(name, "the weight's shape is dynamic")
+    return Route(name, lambda: [_launch(name, product, tokens)], at_most(product.m, most))
+
+
+def choose_split(weight_rows: int, blocks: int, tokens: int, threads: int) -> Split:
+    lanes = min(32, max(8, 1 << blocks.bit_length() - 1))
+    rows = 4 if weight_rows >= 8192 and tokens == 1 else 2
+    return Split(threads, lanes, rows, steps=8 // rows if tokens == 1 else 2)
+
+
+def _launch(name: str, product: Product, tokens: int) -> Launch:
+    kernel = Kernel(name, product.task)
+    k, n = expr.upper(product.k), expr.upper(product.n)
+    packed = product.packed_int4(32)
+    block = 32 if packed else min(16, 128 // product.weight_storage.bits)
+    blocks = -(-k // block)
+    split = choose_split(n * product.halves, blocks, tokens, kernel.threads(256))
+    while (chunk := _chunk(split, blocks, block, tokens, product.task.profile.workgroup_bytes)) == 0:
+        split = Split(split.threads // 2, max(8, split.lanes // 2), 2, split.steps)
+    columns = split.threads // split.lanes * split.rows // product.halves
+
+    # One row needs no check, and then every layer of one shape shares a shader whatever M's bound is.
+    m = product.m if tokens > 1 else 1
+    kernel.reader("load_x", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk * block))
+    if product.gain is not None:
+        kernel.reader("load_gain", product.gain, run=4, tile=(chunk * block,))
+    if packed:
+        codes, scales, group = packed
+        kernel.raw_reader("load_codes", codes, 4)
+        kernel.reader("load_scale", scales, tile=(1, columns, None if blocks % chunk else 1))
+    else:
+        kernel.reader("load_weight", product.b, run=block, tile=(1, columns, chunk * block))
+    kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
+    return kernel.launch(
+        "gemv",
+        threads=split.threads,
+        groups=expr.ceildiv(product.m, tokens) * -(-n // columns),
+        flops=product.flops,
+        lanes=split.lanes,
+        rows=split.rows,
+        tokens=tokens,
+        token_groups=expr.ceildiv(m, tokens),
+        block=block,
+        blocks=blocks,
+        chunk=chunk,
+        passes=-(-blocks // chunk),
+        packed=bool(packed),
+        blocks_per_scale=group // block if packed else None,
+        halves=product.halves,
+        eps=product.eps_literal,
+        n=n,
+        k=k,
+    )
+
+
+def _chunk(split: Split, blocks: int, block: int, tokens: int, memory: int) -> int:
+    """How many blocks of x to stage at once, in passes as even as can be. 0 if the split cannot fit."""
+    group_rows = split.threads // split.lanes * split.rows
+    fixed = (group_rows + 1) * (split.lanes + 1) + split.threads + block
+    steps = min(split.steps, (memory // (4 * tokens) - fixed) // (split.lanes * block))
+    if steps <= 0:
+        return 0
+    passes = -(-blocks // (steps * split.lanes))
+    return -(-blocks // (passes * split.lanes)) * split.lanes

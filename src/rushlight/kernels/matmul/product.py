@@ -1,0 +1,110 @@
+"""A matrix product as its kernels see it, whether it came from `Matmul` or `Linear`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.expr import Shape, Size
+from rushlight.ir.elementwise import cast
+from rushlight.ir.graph import Value
+from rushlight.ir.matmul import Dequantize, Linear
+from rushlight.ir.reductions import Norm
+from rushlight.ir.views import reshape, select, unreshaped, unsqueeze
+from rushlight.kernels import rows, scalars
+from rushlight.kernels.task import Launch, Stored, Task
+from rushlight.plan.storage import Storage
+
+
+@dataclass(frozen=True)
+class Product:
+    """`a [B, M, K]` times the rows of `b [B, N, K]`. If `gated`, B is 1 and `b` is `[2, N, K]`."""
+
+    task: Task
+    a: Value
+    b: Value
+    gated: bool = False
+    gain: Value | None = None
+    """Set if `a` is still to go through an RMS norm."""
+    eps: float = 0.0
+
+    @staticmethod
+    def of(task: Task) -> Product:
+        op = task.node.op
+        if not isinstance(op, Linear):
+            return Product(task, *(cast(x, DType.F32) for x in task.node.inputs[:2]))  # type: ignore[arg-type]
+        x, weight, *gain = task.node.inputs
+        n, halves = task.node.outputs[0].shape[1], 2 if op.gated else 1
+        a, b = unsqueeze(cast(x, DType.F32), 0), reshape(cast(weight, DType.F32), (halves, n, x.shape[1]))
+        return Product(task, a, b, op.gated, gain[0] if gain else None, op.norm_eps or 0.0)
+
+    @property
+    def batch(self) -> Size:
+        return self.a.shape[0]
+
+    @property
+    def m(self) -> Size:
+        return self.a.shape[1]
+
+    @property
+    def n(self) -> Size:
+        return self.b.shape[1]
+
+    @property
+    def k(self) -> Size:
+        return self.a.shape[2]
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, self.m, self.n
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.halves * expr.product(self.shape) * self.k
+
+    @property
+    def eps_literal(self) -> str | None:
+        return None if self.gain is None else scalars.literal(self.eps, DType.F32)
+
+    @property
+    def quantized(self) -> Value | None:
+        """The `Dequantize` that `b` is, if it is one."""
+        weight = unreshaped(self.b)
+        return weight if isinstance(weight.op, Dequantize) and weight.shape[1] == self.k else None
+
+    @property
+    def weight_storage(self) -> Storage:
+        """How `b`'s elements are stored, which names the kernel and sets the length of a load."""
+        weight = self.b
+        while weight.inputs:
+            weight = weight.inputs[0]
+        return weight.op.storage if isinstance(weight.op, Stored) else Storage.F32
+
+    def kernel_name(self, algorithm: str) -> str:
+        storage = self.weight_storage
+        return f"{storage.replace('float', 'f')}_{algorithm}"
+
+    def packed_int4(self, block: int) -> tuple[Stored, Value, int] | None:
+        """The codes, scales and group of an int4 weight in which each `block` of a row has one scale."""
+        if (weight := self.quantized) is None:
+            return None
+        codes, scales = weight.inputs
+        assert isinstance(weight.op, Dequantize)
+        whole = weight.op.group % block == 0 and expr.divides(block, self.k)
+        if not (whole and isinstance(codes.op, Stored) and codes.op.storage is Storage.I4):
+            return None
+        return codes.op, reshape(scales, (self.halves, self.n, scales.shape[1])), weight.op.group
+
+    def normed_first(self) -> tuple[list[Launch], Product]:
+        """A dispatch for the norm, if there is one, and the product that remains."""
+        if self.gain is None:
+            return [], self
+        task, normed = self.task.staged(
+            Norm(self.eps, center=False)(select(self.a, 0, 0), self.gain), "normed"
+        )
+        return [rows.rescale(task)], replace(self, a=unsqueeze(normed, 0), gain=None)

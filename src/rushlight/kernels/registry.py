@@ -1,0 +1,59 @@
+"""Which routes each primitive has, and what the scheduler must know of their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from rushlight.core import expr
+from rushlight.ir.attention import AppendHeads, Attention
+from rushlight.ir.graph import Primitive
+from rushlight.ir.matmul import Linear, Matmul
+from rushlight.ir.movement import Copy, Write
+from rushlight.ir.reductions import Norm, Reduce, Softmax
+from rushlight.kernels.attention import attention_routes
+from rushlight.kernels.attention.append import append_routes
+from rushlight.kernels.copy import copy_routes, write_routes
+from rushlight.kernels.matmul import matmul_routes
+from rushlight.kernels.rows import reduce_routes, rescale_routes
+from rushlight.kernels.task import Declined, Route, Task
+
+
+@dataclass(frozen=True)
+class Family:
+    routes: Callable[[Task], Iterable[Route | Declined]]
+    """Best first."""
+    rereads: int = 0
+    """How many leading operands the kernels read many times over, so that computing them inline is waste."""
+    spare_bindings: int = 0
+    """Bindings that a dispatch may need beyond its operands and results, for scratch or faults."""
+
+
+FAMILIES: dict[type[Primitive], Family] = {
+    Copy: Family(copy_routes),
+    Write: Family(write_routes, spare_bindings=1),
+    Reduce: Family(reduce_routes, spare_bindings=1),
+    Softmax: Family(rescale_routes),
+    Norm: Family(rescale_routes),
+    Matmul: Family(matmul_routes, rereads=2, spare_bindings=1),
+    Linear: Family(matmul_routes, rereads=3, spare_bindings=1),
+    Attention: Family(attention_routes, rereads=3),
+    AppendHeads: Family(append_routes, spare_bindings=1),
+}
+
+
+def choose_routes(task: Task) -> tuple[list[Route], list[Declined]]:
+    """The routes that some call could take, ending in one that always applies; or none at all."""
+    routes: list[Route] = []
+    declined: list[Declined] = []
+    family = FAMILIES.get(type(task.node.op))
+    for route in family.routes(task) if family else ():
+        if isinstance(route, Declined):
+            declined.append(route)
+        elif expr.upper(route.when) < 0:
+            declined.append(Declined(route.name, "no size within the bounds suits it"))
+        else:
+            routes.append(route)
+            if expr.provably_le(0, route.when):
+                return routes, declined
+    return [], declined

@@ -1,0 +1,22 @@
+{{ enables }}
+override THREADS: u32 = {{ threads }};
+@group(0) @binding(0) var<uniform> sizes: array<vec4i, {{ vectors }}>;
+{{ declarations }}
+{{ faults }}
+{{ code }}
+
+@compute @workgroup_size(THREADS)
+fn main(
+  @builtin(workgroup_id) id: vec3u,
+$ if folded_groups is not none
+  @builtin(num_workgroups) grid: vec3u,
+$ endif
+  @builtin(local_invocation_index) thread: u32,
+) {
+$ if folded_groups is none
+  run(i32(id.x), i32(thread));
+$ else
+  let group = i32(id.y * grid.x + id.x);
+  if (group < {{ folded_groups }}) { run(group, i32(thread)); }
+$ endif
+}

@@ -1,0 +1,75 @@
+"""The table of lowerings. One lowering serves an op in a `.pte` and in a `torch.export` program alike.
+
+A lowering takes the op's schema arguments by position, keyword-only ones included, and returns a value or
+a sequence of them. One with a keyword-only `dtype` is given the result's declared type; either way the
+result is cast to that type. A `.pte` may store 1 as 1.0 or True, so numbers are coerced by annotation.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import UnsupportedError
+from rushlight.ir import Value, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_COERCIONS: dict[str, type] = {"int": int, "Size": int, "float": float, "bool": bool}
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    coercions: tuple[type | None, ...]
+    takes_dtype: bool
+    mutates: tuple[int, ...]
+    """The arguments that the op changes in place. The function returns their new values after its results."""
+
+    def __call__(self, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
+        """The results, given their declared types (None for what is no tensor), then the mutated arguments."""
+        coerced = list(arguments)
+        for position, kind in enumerate(self.coercions[: len(coerced)]):
+            if kind and isinstance(coerced[position], int | float):
+                coerced[position] = kind(coerced[position])
+        returned = self.function(*coerced, **({"dtype": dtypes[0]} if self.takes_dtype else {}))
+        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        for position, dtype in enumerate(dtypes[: len(results)]):
+            if dtype is not None and isinstance(results[position], Value):
+                results[position] = cast(results[position], dtype)
+        return results
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+    """Register a function for ops named as `aten.add.Tensor`. The overload `default` is left out."""
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters
+        coercions = tuple(
+            _COERCIONS.get(str(p.annotation).removesuffix(" | None"))
+            for p in parameters.values()
+            if p.kind is p.POSITIONAL_OR_KEYWORD
+        )
+        takes_dtype = "dtype" in parameters and parameters["dtype"].kind is inspect.Parameter.KEYWORD_ONLY
+        for name in names:
+            if name in LOWERINGS:
+                raise AssertionError(f"{name} has two lowerings")
+            LOWERINGS[name] = Lowering(function, coercions, takes_dtype, mutates)
+        return function
+
+    return register
+
+
+def require_lowerings(names: Iterable[str]) -> None:
+    """Report every unsupported op at once."""
+    if missing := sorted({name[:80] for name in names if name not in LOWERINGS}):
+        raise UnsupportedError(
+            f"it uses ops that are not supported: {', '.join(missing)}; "
+            "rewrite the model without them, or decompose them before export"
+        )

@@ -1,0 +1,1 @@
+"""Graph rewrites, one to a file. Each keeps the graph's meaning."""

@@ -1,0 +1,54 @@
+"""The norms and rotations of q and k, and both cache writes, become one step."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rushlight.ir.attention import AppendHeads, Attention, Rope
+from rushlight.ir.graph import Graph, Node, Value, substitute
+from rushlight.ir.leaves import Constant
+from rushlight.ir.movement import Write
+from rushlight.ir.reductions import Norm
+from rushlight.ir.views import layout, reshape, unreshaped
+from rushlight.passes import weights
+
+_RESULTS_AND_FAULT = 4
+
+
+def fuse_heads(graph: Graph, storage_buffers: int) -> Graph:
+    uses = graph.use_counts()
+    replacements: dict[Value, Value] = {}
+    for node in graph.nodes():
+        if isinstance(node.op, Attention):
+            q, keys, values = (layout(x)[0] for x in node.inputs[:3])
+            fused = _append_heads(q, keys, values, uses)
+            if fused and _bindings(fused) <= storage_buffers:
+                replacements.update(zip((q, keys, values), fused.outputs, strict=True))
+    return substitute(graph, replacements)
+
+
+def _append_heads(q: Value, keys: Value, values: Value, uses: Counter[Value]) -> Node | None:
+    if not (isinstance(keys.op, Write) and keys.op == values.op and keys.op.axis == 1 and keys is not values):
+        return None
+    (key_cache, k), (value_cache, v) = keys.inputs, values.inputs
+    if not (isinstance(q.op, Rope) and q.op == k.op and q.inputs[1:] == k.inputs[1:]):
+        return None
+    # Beyond attention and the state update, another reader might feed back into the step's operands.
+    if uses[q] != 1 or uses[k] != 1 or uses[keys] > 2 or uses[values] > 2:
+        return None
+    heads, gains, eps = [q.inputs[0], k.inputs[0]], [], None
+    norms = [unreshaped(x) for x in heads]
+    if isinstance(norm := norms[0].op, Norm) and all(_is_head_norm(x, norm, q, uses) for x in norms):
+        heads = [reshape(x.inputs[0], head.shape) for x, head in zip(norms, heads, strict=True)]
+        gains, eps = [reshape(weights.stack([x.inputs[1] for x in norms]), (2, q.shape[3]))], norm.eps
+    op = AppendHeads(keys.op.start, q.op.interleaved, eps)
+    return Node(op, [*heads, v, key_cache, value_cache, *q.inputs[1:], *gains])
+
+
+def _is_head_norm(x: Value, norm: Norm, q: Value, uses: Counter[Value]) -> bool:
+    per_head = x.op == norm and not norm.center and x.shape[1] == q.shape[3]
+    return per_head and uses[x] == 1 and isinstance(x.inputs[1].op, Constant)
+
+
+def _bindings(node: Node) -> int:
+    return len({layout(x)[0] for x in node.inputs[:3]}) + len(node.inputs[5:]) + _RESULTS_AND_FAULT

@@ -1,0 +1,43 @@
+"""Cuts a weight that exceeds the binding limit into runs of rows, for linear layers and lookups."""
+
+from __future__ import annotations
+
+from rushlight.core import expr
+from rushlight.ir.elementwise import apply, where
+from rushlight.ir.graph import Graph, Value, substitute
+from rushlight.ir.matmul import Linear
+from rushlight.ir.movement import Take, concat, take
+from rushlight.ir.views import reshape
+from rushlight.passes import weights
+
+
+def split_weights(graph: Graph, binding_bytes: int) -> Graph:
+    replacements: dict[Value, Value] = {}
+    for node in graph.nodes():
+        if node.op == Linear() and (shards := _shards(node.inputs[1], binding_bytes)):
+            replacements[node.outputs[0]] = concat([Linear()(node.inputs[0], w) for w in shards.values()], 1)
+        elif isinstance(node.op, Take) and (shards := _shards(node.inputs[0], binding_bytes)):
+            replacements[node.outputs[0]] = _take(node.inputs[0], shards, node.inputs[1])
+    return substitute(graph, replacements)
+
+
+def _shards(weight: Value, binding_bytes: int) -> dict[int, Value]:
+    """The shards by their first rows. Empty if the weight needs no cutting, or cannot be cut."""
+    if not weights.is_weight(weight):
+        return {}
+    count, most = expr.upper(weight.shape[0]), weights.rows_that_fit(weight, binding_bytes)
+    if not 0 < most < count:
+        return {}
+    most -= most % 4 if most > 4 else 0  # Whole vec4s of results.
+    return {start: weights.rows(weight, start, min(start + most, count)) for start in range(0, count, most)}
+
+
+def _take(table: Value, shards: dict[int, Value], positions: Value) -> Value:
+    positions = apply("checked_index", positions, table.shape[0])
+    spread = reshape(positions, positions.shape + (1,) * (table.rank - 1))
+    result = None
+    for start, shard in shards.items():
+        rows = take(shard, apply("minimum", apply("maximum", positions - start, 0), shard.shape[0] - 1))
+        result = rows if result is None else where(spread < start, result, rows)
+    assert result is not None
+    return result

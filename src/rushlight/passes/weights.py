@@ -1,0 +1,82 @@
+"""Weight matrices as passes handle them: dense or quantised constants, stacked or cut without being read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rushlight.core import expr
+from rushlight.core.dtypes import Array, DType
+from rushlight.ir.graph import Value
+from rushlight.ir.leaves import Constant
+from rushlight.ir.matmul import Dequantize
+
+# Kernels index with i32.
+_MOST_ELEMENTS = 1 << 30
+
+
+def is_weight(x: Value) -> bool:
+    """Whether `x` is a constant, or quantised constants, in which every row is whole bytes."""
+    parts = x.inputs if isinstance(x.op, Dequantize) else (x,)
+    return x.rank > 0 and all(isinstance(p.op, Constant) and _row_bits(p) % 8 == 0 for p in parts)
+
+
+def rows_that_fit(weight: Value, binding_bytes: int) -> int:
+    parts = weight.inputs or (weight,)
+    # A little is kept back for the padding at a buffer's end.
+    by_size = min(8 * (binding_bytes - 16) // _row_bits(part) for part in parts)
+    return min(by_size, _MOST_ELEMENTS // expr.upper(expr.product(weight.shape[1:])))
+
+
+def can_stack(weights: Sequence[Value], binding_bytes: int) -> bool:
+    def form(x: Value) -> object:
+        return (x.op, x.inputs[0].dtype, x.shape[1:]) if x.inputs else (x.dtype, x.shape[1:])
+
+    if not all(is_weight(x) and form(x) == form(weights[0]) for x in weights):
+        return False
+    return sum(expr.upper(x.shape[0]) for x in weights) <= min(
+        rows_that_fit(x, binding_bytes) for x in weights
+    )
+
+
+def stack(weights: Sequence[Value]) -> Value:
+    """One weight with the rows of all of them."""
+    first = weights[0]
+    if isinstance(first.op, Dequantize):
+        return first.op(*(stack(parts) for parts in zip(*(x.inputs for x in weights), strict=True)))
+    parts = [_constant(x) for x in weights]
+    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.bits)
+
+    def read() -> Array:
+        return np.concatenate([part.read().reshape(-1) for part in parts])
+
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Constant("+".join(part.key for part in parts), shape, dtype, read)()
+
+
+def rows(weight: Value, start: int, stop: int) -> Value:
+    if isinstance(weight.op, Dequantize):
+        return weight.op(*(rows(part, start, stop) for part in weight.inputs))
+    whole = _constant(weight)
+
+    def read() -> Array:
+        return whole.read().reshape(whole.shape[0], -1)[start:stop]
+
+    return Constant(f"{whole.key}[{start}:{stop}]", (stop - start, *whole.shape[1:]), whole.dtype, read)()
+
+
+def converted(weight: Value, dtype: DType) -> Value:
+    whole = _constant(weight)
+    return Constant(f"{whole.key} as {dtype}", whole.shape, dtype, lambda: whole.read().astype(dtype.numpy))()
+
+
+def _constant(x: Value) -> Constant:
+    assert isinstance(x.op, Constant)
+    return x.op
+
+
+def _row_bits(x: Value) -> int:
+    """As the device stores it: types that it lacks take a word."""
+    bits = 32 if x.dtype in (DType.BOOL, DType.I16) else min(x.dtype.bits, 32)
+    return expr.upper(expr.product(x.shape[1:])) * bits

@@ -1,0 +1,1 @@
+"""The plan: all that an executor needs to run a program, as plain data."""

@@ -1,0 +1,44 @@
+"""Profiles: the limits and features that a plan is compiled for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+# WebGPU's name for each limit that the compiler respects, and the field that holds it.
+LIMITS = {
+    "max-storage-buffers-per-shader-stage": "storage_buffers",
+    "max-storage-buffer-binding-size": "binding_bytes",
+    "max-compute-workgroup-storage-size": "workgroup_bytes",
+    "max-compute-invocations-per-workgroup": "invocations",
+    "max-compute-workgroups-per-dimension": "grid",
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The defaults are what every browser grants."""
+
+    name: str = "baseline"
+    storage_buffers: int = 8
+    binding_bytes: int = 128 << 20
+    workgroup_bytes: int = 16 << 10
+    invocations: int = 128
+    grid: int = 65535
+    f16: bool = False
+    subgroups: bool = False
+    matrix_lanes: int = 0
+    """The width of a subgroup that multiplies 16x16 f16 matrices into f32, or 0 if there is none."""
+    software: bool = False
+    """Whether the adapter is a CPU, where barriers are dear."""
+
+    def with_limits(self, limits: Mapping[str, int]) -> Profile:
+        return replace(self, **{LIMITS[name]: value for name, value in limits.items()})  # type: ignore[arg-type]
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {name: getattr(self, field) for name, field in LIMITS.items()}
+
+
+BASELINE = Profile()
+FAST = Profile("fast", invocations=256, f16=True, subgroups=True)

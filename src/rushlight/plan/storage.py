@@ -1,0 +1,58 @@
+"""How elements lie in a GPU buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import InputError
+
+# Kernels read whole vec4s, so every buffer ends on one.
+ALIGNMENT = 16
+
+
+class Storage(StrEnum):
+    """Row-major and little-endian. int64 and bool are stored as int32."""
+
+    F32 = "float32"
+    I32 = "int32"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    I8 = "int8"
+    U8 = "uint8"
+    I4 = "int4"
+
+    @property
+    def bits(self) -> int:
+        return DType(self.value).bits
+
+    def nbytes(self, elements: int) -> int:
+        """The size of a buffer for this many elements. No binding may be empty."""
+        return max(1, -(-elements * self.bits // (8 * ALIGNMENT))) * ALIGNMENT
+
+
+def storage_of(dtype: DType, *, constant: bool = False) -> Storage:
+    """Kernels write only words and halves, so only constants are stored more tightly."""
+    if dtype is DType.F16 or (constant and dtype.value in list(Storage)):
+        return Storage(dtype.value)
+    return Storage.F32 if dtype.is_float else Storage.I32
+
+
+def encode(array: Array, storage: Storage) -> Array:
+    """An array's bytes as the device holds them, in whole words. int4 arrives packed."""
+    if storage is Storage.I32 and array.dtype.itemsize > 4 and array.size:
+        for extreme in (int(array.min()), int(array.max())):
+            if not -(2**31) <= extreme < 2**31:
+                raise InputError(f"the integer {extreme} is outside the device's 32-bit range")
+    with np.errstate(over="ignore"):
+        typed = array if storage is Storage.I4 else array.astype(DType(storage.value).numpy, copy=False)
+    data = np.ascontiguousarray(typed).reshape(-1).view(np.uint8)
+    return np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
+
+
+def decode(data: bytearray, storage: Storage, dtype: DType, shape: Sequence[int]) -> Array:
+    stored = np.frombuffer(data, DType(storage.value).numpy, count=int(np.prod(shape)))
+    return stored.astype(dtype.numpy, copy=False).reshape(shape)

@@ -1,0 +1,83 @@
+"""Checks that a plan is safe to hand to an executor, whether it was just compiled or read from disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sized
+
+from rushlight.core.errors import FormatError
+from rushlight.plan.integers import OPERATIONS
+from rushlight.plan.schema import Dispatch, Method, Plan, Port, Role
+from rushlight.plan.storage import ALIGNMENT
+
+
+def validate(plan: Plan) -> None:
+    for buffer in plan.buffers:
+        _check(0 < buffer.size <= plan.profile.binding_bytes, "a buffer is empty or over the binding limit")
+        _check(buffer.size % ALIGNMENT == 0, "a buffer's size is not aligned")
+    for shader in plan.shaders:
+        _check(0 < shader.threads <= plan.profile.invocations, f"{shader.kernel} has too many threads")
+        _check(len(shader.writes) <= plan.profile.storage_buffers, f"{shader.kernel} binds too many buffers")
+    for method in plan.methods.values():
+        _check_program(method)
+        _check_ports(plan, method)
+        _check_routes(method)
+        for dispatch in method.dispatches:
+            _check_dispatch(plan, dispatch)
+
+
+def _check(holds: bool, problem: str) -> None:
+    if not holds:
+        raise FormatError(f"the plan is invalid: {problem}")
+
+
+def _check_within(positions: Iterable[int | None], items: Sized, what: str) -> None:
+    _check(all(p is None or 0 <= p < len(items) for p in positions), f"it refers to {what} that it lacks")
+
+
+def _check_program(method: Method) -> None:
+    for count, (op, a, b) in enumerate(method.program, start=len(method.symbols)):
+        if op != "const":
+            _check(op in OPERATIONS, "an instruction is unknown")
+            _check_within((a, b), range(count), "a register")
+    used = [
+        *(r for guard in method.guards for r in (guard.left, guard.right)),
+        *(r for port in (*method.inputs, *method.outputs) if isinstance(port, Port) for r in port.shape),
+        *(r for d in method.dispatches for r in (*d.grid, d.flops, d.traffic)),
+        *(route.when for step in method.steps for route in step.routes),
+    ]
+    _check_within(used, range(len(method.symbols) + len(method.program)), "a register")
+
+
+def _check_ports(plan: Plan, method: Method) -> None:
+    ports = [port for port in (*method.inputs, *method.outputs) if isinstance(port, Port)]
+    _check_within([*(port.buffer for port in ports), method.fault], plan.buffers, "a buffer")
+    _check(all(len(port.shape) == len(port.largest) for port in ports), "a port has two ranks")
+    for symbol in method.symbols:
+        _check_within([symbol.input], method.inputs, "an input")
+        _check_within([symbol.axis], method.inputs[symbol.input].shape, "an axis")
+        _check((symbol.axis is None) != (symbol.element is None), "a symbol has no single source")
+
+
+def _check_routes(method: Method) -> None:
+    """Routes tile the dispatches in order, so none is empty, out of range or shared."""
+    position = 0
+    for step in method.steps:
+        _check(bool(step.routes) and step.routes[-1].when is None, "a step has no unconditional route")
+        _check_within(step.serves or (), method.outputs, "an output")
+        for route in step.routes:
+            _check(route.start < route.stop, f"the route {route.name} is empty")
+            _check(route.stop <= len(method.dispatches), f"the route {route.name} is out of range")
+            _check(route.start == position, f"the route {route.name} overlaps another or leaves a gap")
+            position = route.stop
+    _check(position == len(method.dispatches), "a dispatch belongs to no route")
+
+
+def _check_dispatch(plan: Plan, dispatch: Dispatch) -> None:
+    _check_within([dispatch.shader], plan.shaders, "a shader")
+    _check_within(dispatch.buffers, plan.buffers, "a buffer")
+    shader = plan.shaders[dispatch.shader]
+    _check(len(dispatch.buffers) == len(shader.writes), f"{shader.kernel} is given the wrong buffers")
+    for buffer, writes in zip(dispatch.buffers, shader.writes, strict=True):
+        if writes:
+            _check(dispatch.buffers.count(buffer) == 1, f"{shader.kernel} binds a written buffer twice")
+            _check(plan.buffers[buffer].role is not Role.CONSTANT, f"{shader.kernel} writes a constant")

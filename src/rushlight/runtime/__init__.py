@@ -1,0 +1,1 @@
+"""The native executor: runs a plan on a WebGPU device."""

@@ -1,0 +1,230 @@
+"""A plan loaded on a device. It evaluates integers and records dispatches, and knows no op."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rushlight.core.dtypes import Array
+from rushlight.core.errors import DeviceError, InputError
+from rushlight.plan.schema import FAULTS, Method, Plan, Port, Role, Weights
+from rushlight.plan.storage import Storage, decode, encode
+from rushlight.runtime.calls import Fed, check_inputs, choose_dispatches
+from rushlight.runtime.commands import Copy, Launch, Reading
+from rushlight.runtime.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """One dispatch of a call."""
+
+    kernel: str
+    route: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a call really ran, in order."""
+
+    dispatches: tuple[Dispatched, ...] = ()
+
+
+class Executable:
+    """A plan's buffers and pipelines. They are freed by `close`, or when nothing refers to it."""
+
+    def __init__(self, gpu: Gpu, plan: Plan, weights: Weights) -> None:
+        self.gpu = gpu
+        self.plan = plan
+        self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
+        self._owned: list[Any] = []
+        self._free = weakref.finalize(self, gpu.destroy_buffers, self._owned)
+        self._free.atexit = False
+        self._idle_staging: defaultdict[int, list[Any]] = defaultdict(list)
+        try:
+            self._load(weights)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, weights: Weights) -> None:
+        plan, gpu = self.plan, self.gpu
+        with gpu.in_use():
+            gpu.reserve(plan.nbytes)
+            self.buffers = [self._create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
+            symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
+            self.symbols = self._create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
+            pipelines = gpu.pipelines(plan.shaders)
+            self.bound = {name: self._bind(method, pipelines) for name, method in plan.methods.items()}
+        for buffer, handle in zip(plan.buffers, self.buffers, strict=True):
+            if buffer.key is not None:
+                data = weights[buffer.key]()  # Slow for a checkpoint, so other threads keep the device.
+                with gpu.in_use():
+                    gpu.upload(handle, data)
+
+    def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[tuple[Any, Any]]:
+        return [
+            (
+                pipelines[d.shader],
+                self.gpu.bind(
+                    self.plan.shaders[d.shader], [self.symbols, *(self.buffers[b] for b in d.buffers)]
+                ),
+            )
+            for d in method.dispatches
+        ]
+
+    def _create(self, size: int, usage: str) -> Any:
+        self._owned.append(self.gpu.create_buffer(size, usage))
+        return self._owned[-1]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self.gpu.in_use():
+            if not self._free.alive:
+                raise DeviceError("the program is closed; load it again")
+            yield
+
+    def close(self) -> None:
+        self._free()
+        self.bound = {}
+
+    def reset(self) -> None:
+        """Put the state back to its start."""
+        with self.in_use():
+            for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
+                if buffer.role is Role.STATE:
+                    start = self._initial[buffer.key]() if buffer.key else np.zeros(buffer.size, np.uint8)
+                    self.gpu.upload(handle, start)
+
+    def poison_scratch(self) -> None:
+        """Fill scratch memory with NaN, so that a test sees any read of what was never written."""
+        with self.in_use():
+            for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
+                if buffer.role is Role.SCRATCH:
+                    self.gpu.upload(handle, np.full(buffer.size, 0xFF, np.uint8))
+
+    def submit(
+        self,
+        name: str,
+        inputs: Sequence[Array | Fed],
+        outputs: Collection[int] | None = None,
+        feed: Mapping[int, int] | None = None,
+    ) -> Pending:
+        """Start a call without waiting for it.
+
+        `outputs` lists the results to read back. `feed` maps results to the inputs that they become, on
+        the device, for a later call that passes `Fed`.
+        """
+        method, feed = self.plan.methods[name], feed or {}
+        registers = check_inputs(method, inputs)
+        read = range(len(method.outputs)) if outputs is None else outputs
+        chosen = choose_dispatches(method, registers, frozenset([*read, *feed]))
+        ports = {i: port for i, port in enumerate(method.outputs) if isinstance(port, Port)}
+        sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
+        fetched = {ports[i].buffer: sizes[i] for i in read if sizes.get(i)}
+        if method.fault is not None:
+            fetched[method.fault] = self.plan.buffers[method.fault].size
+        with self.in_use():
+            staging = {buffer: self._staging(buffer) for buffer in fetched}
+            self.write_inputs(method, inputs, registers)
+            copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
+            copies += [
+                Copy(
+                    self.buffers[ports[source].buffer],
+                    self.buffers[method.inputs[target].buffer],
+                    sizes[source],
+                )
+                for source, target in feed.items()
+            ]
+            self._record(name, registers, chosen, copies)
+            readings = {
+                b: (staging[b], self.gpu.commands.read(staging[b], size)) for b, size in fetched.items()
+            }
+        return Pending(self, method, registers, chosen, frozenset(read), readings)
+
+    def write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
+        pairs = zip(method.inputs, inputs, strict=True)
+        encoded = [(port, encode(given, port.storage)) for port, given in pairs if not isinstance(given, Fed)]
+        for port, data in encoded:
+            self.gpu.upload(self.buffers[port.buffer], data)
+        if method.symbols:
+            self.gpu.commands.write(self.symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
+        if method.fault is not None:
+            self.gpu.commands.write(self.buffers[method.fault], 0, np.zeros(len(FAULTS), np.int32))
+
+    def _record(
+        self, name: str, registers: Sequence[int], chosen: Sequence[tuple[int, str]], copies: Sequence[Copy]
+    ) -> None:
+        dispatches, bound = self.plan.methods[name].dispatches, self.bound[name]
+        launches: list[Launch] = []
+        flops = 0
+        for position, _ in chosen:
+            if flops > self.gpu.flops_per_submission:
+                self.gpu.submit(launches, [])
+                launches, flops = [], 0
+            dispatch = dispatches[position]
+            launches.append((*bound[position], registers[dispatch.grid[0]], registers[dispatch.grid[1]]))
+            flops += registers[dispatch.flops]
+        self.gpu.submit(launches, copies)
+
+    def _staging(self, buffer: int) -> Any:
+        idle = self._idle_staging[buffer]
+        return idle.pop() if idle else self._create(self.plan.buffers[buffer].size, "MAP_READ|COPY_DST")
+
+    def collect(self, buffer: int, staging: Any, reading: Reading) -> bytearray:
+        def check() -> bytearray | None:
+            with self.in_use():
+                return reading()
+
+        data = self.gpu.wait(check)
+        self._idle_staging[buffer].append(staging)
+        return data
+
+
+@dataclass
+class Pending:
+    """A call that the GPU may still be running. Take its `result` even if it is not needed."""
+
+    executable: Executable
+    method: Method
+    registers: Sequence[int]
+    chosen: Sequence[tuple[int, str]]
+    wanted: frozenset[int]
+    readings: Mapping[int, tuple[Any, Reading]]
+
+    @property
+    def run(self) -> Run:
+        shaders, dispatches = self.executable.plan.shaders, self.method.dispatches
+        return Run(tuple(Dispatched(shaders[dispatches[i].shader].kernel, route) for i, route in self.chosen))
+
+    def result(self) -> list[Any]:
+        """Wait for the outputs, once. Those that were not asked for are None."""
+        data = {buffer: self.executable.collect(buffer, *pair) for buffer, pair in self.readings.items()}
+        if self.method.fault is not None:
+            for message, raised in zip(
+                FAULTS.values(), memoryview(data[self.method.fault]).cast("i"), strict=False
+            ):
+                if raised:
+                    raise InputError(message)
+        results: list[Any] = [None] * len(self.method.outputs)
+        for position in self.wanted:
+            port = self.method.outputs[position]
+            if isinstance(port, Port):
+                shape = [self.registers[register] for register in port.shape]
+                results[position] = decode(
+                    data.get(port.buffer, bytearray()), port.storage, port.dtype, shape
+                )
+            else:
+                results[position] = port.value
+        return results
+
+
+def _live_bytes(port: Port, registers: Sequence[int]) -> int:
+    count = math.prod(registers[register] for register in port.shape)
+    return port.storage.nbytes(count) if count else 0

@@ -1,0 +1,191 @@
+"""An open WebGPU device: its buffers and pipelines, and the checks that keep it from aborting."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rushlight.core.dtypes import Array
+from rushlight.core.errors import DeviceError
+from rushlight.plan.profile import Profile
+from rushlight.plan.schema import Shader
+from rushlight.runtime.adapters import Adapter
+from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
+from rushlight.runtime.libraries import MATRIX_FEATURE
+
+# Uploads wait in host memory until the next submission, so a large model goes up in instalments.
+_UPLOAD_BYTES = 64 << 20
+# A sleep overshoots by about 0.1 ms, so short waits spin.
+_SPIN_SECONDS = 0.005
+
+_process: int | None = None
+
+
+@dataclass
+class Stats:
+    """Counters of a device's use since it was opened."""
+
+    live_bytes: int = 0
+    buffers_created: int = 0
+    pipelines_created: int = 0
+    submissions: int = 0
+
+
+def check_process() -> None:
+    """Refuse to touch a driver that the parent process started: the call would hang."""
+    global _process
+    _process = _process or os.getpid()
+    if _process != os.getpid():
+        raise DeviceError('the GPU cannot be used after a fork; start processes with the "spawn" method')
+
+
+class Gpu:
+    def __init__(self, adapter: Adapter, profile: Profile, memory_limit: int | None) -> None:
+        self.adapter = adapter
+        self.profile = profile
+        self.memory_limit = memory_limit
+        self.stats = Stats()
+        # About a second on a slow GPU, well within the two that the strictest watchdog allows.
+        self.flops_per_submission = 10**11
+        self.closed = False
+        self._lock = threading.RLock()
+        self._pipelines: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
+        self._layouts: dict[tuple[bool, ...], Any] = {}
+        self._unflushed = 0
+        with self.in_use():
+            self.handle = self._open()
+        self.commands: Commands = fastest_commands(adapter.library, self.handle)
+
+    def _open(self) -> Any:
+        wanted = {
+            "timestamp-query": True,
+            "shader-f16": self.profile.f16,
+            self.adapter.library.subgroup_feature: self.profile.subgroups,
+            MATRIX_FEATURE: self.profile.matrix_lanes > 0,
+        }
+        offered = self.adapter.handle
+        return offered.request_device_sync(
+            required_features=[name for name, used in wanted.items() if used and name in offered.features],
+            required_limits={
+                name: value
+                for name, value in offered.limits.items()
+                if value and name.startswith(("max-storage-buffer", "max-buffer", "max-compute"))
+            },
+        )
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hold the device for this thread, and turn the library's errors into ours."""
+        check_process()
+        with self._lock:
+            if self.closed:
+                raise DeviceError("the device is closed; make a new Device and load the model again")
+            try:
+                yield
+            except (self.adapter.library.api.GPUError, RuntimeError) as error:
+                reason = " ".join(str(error).split())
+                remedy = "; close other programs or use a smaller model" if "memory" in reason.lower() else ""
+                raise DeviceError(f"the GPU failed: {reason}{remedy}") from error
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed and _process == os.getpid():
+                self.handle.destroy()
+            self.closed = True
+            self.stats.live_bytes = 0
+
+    def reserve(self, size: int) -> None:
+        """Check a need before any of it is allocated, since some drivers crash rather than refuse."""
+        if self.memory_limit is not None and self.stats.live_bytes + size > self.memory_limit:
+            raise DeviceError(
+                f"out of GPU memory: this needs {size / 2**20:.1f} MiB, and the limit of "
+                f"{self.memory_limit / 2**20:.1f} MiB has {self.stats.live_bytes / 2**20:.1f} MiB in use; "
+                "close other programs, or use a smaller model, bound or context"
+            )
+
+    def create_buffer(self, size: int, usage: str) -> Any:
+        self.reserve(size)
+        buffer = self.handle.create_buffer(size=size, usage=usage)
+        self.stats.buffers_created += 1
+        self.stats.live_bytes += size
+        return buffer
+
+    def destroy_buffers(self, buffers: list[Any]) -> None:
+        """Free buffers and empty the list. It is safe on a closed device and in a forked child."""
+        if _process != os.getpid():
+            return
+        with self._lock:
+            while buffers and not self.closed:
+                self.stats.live_bytes -= buffers[-1].size
+                buffers.pop().destroy()
+
+    def upload(self, buffer: Any, data: Array) -> None:
+        for start in range(0, data.nbytes, _UPLOAD_BYTES):
+            piece = data[start : start + _UPLOAD_BYTES]
+            self.commands.write(buffer, start, piece)
+            self._unflushed += piece.nbytes
+            if self._unflushed >= _UPLOAD_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self.submit([], [])
+        self.handle.queue.on_submitted_work_done_sync()
+
+    def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+        self.commands.submit(launches, copies)
+        self.stats.submissions += 1
+        self._unflushed = 0
+
+    def wait(self, reading: Reading) -> bytearray:
+        """Poll rather than block, so that Ctrl-C and other threads get their turn."""
+        started = time.perf_counter()
+        while True:
+            with self.in_use():
+                if (data := reading()) is not None:
+                    return data
+            waited = time.perf_counter() - started
+            if self.adapter.is_software or waited > _SPIN_SECONDS:
+                time.sleep(min(waited / 200, 0.005))
+
+    def pipelines(self, shaders: Sequence[Shader]) -> list[Any]:
+        """A pipeline for each shader. Programs on one device share them."""
+        found = {shader: self._pipelines.get(shader) for shader in shaders}
+        missing = [shader for shader, pipeline in found.items() if pipeline is None]
+        layouts = [self.handle.create_pipeline_layout(bind_group_layouts=[self.layout(s)]) for s in missing]
+        with ThreadPoolExecutor(None if self.adapter.library.compiles_in_parallel else 1) as pool:
+            for shader, pipeline in zip(missing, pool.map(self._compile, missing, layouts), strict=True):
+                found[shader] = self._pipelines[shader] = pipeline
+                self.stats.pipelines_created += 1
+        return [found[shader] for shader in shaders]
+
+    def layout(self, shader: Shader) -> Any:
+        if shader.writes not in self._layouts:
+            kinds = ["uniform", *("storage" if writes else "read-only-storage" for writes in shader.writes)]
+            self._layouts[shader.writes] = self.handle.create_bind_group_layout(
+                entries=[
+                    {"binding": binding, "visibility": "COMPUTE", "buffer": {"type": kind}}
+                    for binding, kind in enumerate(kinds)
+                ]
+            )
+        return self._layouts[shader.writes]
+
+    def bind(self, shader: Shader, buffers: Sequence[Any]) -> Any:
+        return self.handle.create_bind_group(
+            layout=self.layout(shader),
+            entries=[
+                {"binding": binding, "resource": {"buffer": buffer, "offset": 0, "size": buffer.size}}
+                for binding, buffer in enumerate(buffers)
+            ],
+        )
+
+    def _compile(self, shader: Shader, layout: Any) -> Any:
+        module = self.handle.create_shader_module(label=shader.kernel, code=shader.source)
+        stage = {"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}}
+        return self.handle.create_compute_pipeline(label=shader.kernel, layout=layout, compute=stage)

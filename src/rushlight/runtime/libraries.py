@@ -1,0 +1,90 @@
+"""The two WebGPU libraries, `wgpu` (wgpu-native) and `wgpudawn` (Dawn), and all that differs between them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from rushlight.core.errors import DeviceError, InputError
+
+MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
+_DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    api: ModuleType
+    backend: str
+    subgroup_feature: str
+    compiles_in_parallel: bool
+
+    def part(self, module: str) -> ModuleType:
+        return importlib.import_module(f"{self.backend}.{module}")
+
+    def matrix_lanes(self, adapter: Any) -> int:
+        """The fixed subgroup width at which the adapter multiplies 16x16 f16 matrices into f32, or 0."""
+        if MATRIX_FEATURE not in adapter.features:
+            return 0
+        for config in self.part("extras").get_adapter_properties(adapter).get("subgroup_matrix_configs", []):
+            kind = [config[key] for key in ("component_type", "result_component_type", "m", "n", "k")]
+            if (
+                kind == ["f16", "f32", 16, 16, 16]
+                and config["min_subgroup_size"] == config["max_subgroup_size"]
+            ):
+                return int(config["min_subgroup_size"])
+        return 0
+
+    def adapters(self) -> list[Any]:
+        with _quiet_drivers():
+            return list(self.api.gpu.enumerate_adapters_sync())
+
+
+def has_dawn() -> bool:
+    return importlib.util.find_spec("wgpudawn") is not None
+
+
+@cache
+def library(name: str) -> Library:
+    if name == "wgpu":
+        import wgpu
+
+        return Library(name, wgpu, "wgpu.backends.wgpu_native", "subgroup", compiles_in_parallel=True)
+    if name != "dawn":
+        raise InputError(f'library must be "wgpu" or "dawn", not {name!r}')
+    if not has_dawn():
+        raise DeviceError("Dawn is not installed; install Rushlight with its [dawn] extra")
+    import wgpudawn
+
+    dawn = Library(name, wgpudawn, "wgpudawn.backends.dawn", "subgroups", compiles_in_parallel=False)
+    # If the host program has started Dawn already, its settings stand and we do without tensor cores.
+    with contextlib.suppress(RuntimeError):
+        dawn.part("extras").set_instance_extras(
+            enable_toggles=_DAWN_TOGGLES, disable_toggles=["timestamp_quantization"]
+        )
+    return dawn
+
+
+@contextlib.contextmanager
+def _quiet_drivers() -> Iterator[None]:
+    """Hide what drivers print to stderr while they look for a display. RUSHLIGHT_DEBUG shows it."""
+    if os.environ.get("RUSHLIGHT_DEBUG") or sys.__stderr__ is None:
+        yield
+        return
+    with tempfile.TemporaryFile() as sink:
+        saved = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

@@ -1,0 +1,20 @@
+from dataclasses import replace
+
+import pytest
+
+import rushlight
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The best adapter, with the kernels that suit it."""
+    with rushlight.Device() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def gpu_kernels():
+    """The same adapter, running a GPU's kernels even if it is a software one."""
+    with rushlight.Device() as opened:
+        opened._gpu.profile = replace(opened._gpu.profile, software=False)
+        yield opened
