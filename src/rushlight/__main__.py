@@ -1,0 +1,5 @@
+"""`python -m rushlight`."""
+
+from rushlight.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""Arguments and options that several commands take."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ProgramPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pte file, or a bundle's folder.")]
+LlmName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, a folder or a .pte.")]
+
+Data = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A .ptd of external weights. Repeatable.")
+]
+Precision = Annotated[str, typer.Option(metavar="f32|f16", help="The precision of products' operands.")]
+KvCache = Annotated[str, typer.Option(metavar="f16|f32", help="How keys and values are stored.")]
+
+Adapter = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Part of an adapter's name. By default, the best.")
+]
+Profile = Annotated[str, typer.Option(metavar="native|fast|baseline", help="The limits to compile for.")]
+Library = Annotated[
+    str | None, typer.Option(metavar="wgpu|dawn", help="By default Dawn, if it is installed and finds a GPU.")
+]
+
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="int4|int8|f16|f32", help="By default int8, and int4 from a billion parameters."),
+]
+Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The most tokens in a conversation.")]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A Hugging Face name or a folder. A .pte needs one.")
+]
