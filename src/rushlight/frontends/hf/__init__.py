@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints of the Llama family, read without torch."""

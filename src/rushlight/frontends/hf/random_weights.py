@@ -1,0 +1,97 @@
+"""Well-known models' shapes with random weights, for measuring speed without a download."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType, pack_int4
+from rushlight.frontends.hf.weights import GROUP, Part
+
+LLAMA_3_2_1B: dict[str, Any] = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "tie_word_embeddings": True,
+}
+
+QWEN3_0_6B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1000000.0,
+    "tie_word_embeddings": True,
+}
+
+# Small enough to check a benchmark on a software adapter.
+_TINY: dict[str, Any] = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 512,
+}
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.2-1b": LLAMA_3_2_1B,
+    "qwen3-0.6b": QWEN3_0_6B,
+    "tiny-llama": LLAMA_3_2_1B | _TINY,
+    "tiny-qwen3": QWEN3_0_6B | _TINY,
+}
+
+# A prime, so that no two rows of a tensor start at the same place in the pool.
+_POOL = 1_000_003
+
+
+class RandomWeights:
+    """Cuts every tensor from one pool of noise, scaled so that activations stay near unit variance."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+        self._noise = np.random.default_rng(0).uniform(-1, 1, 2 * _POOL).astype(np.float32)
+        self._codes = {
+            DType.I4: pack_int4(np.rint(self._noise * 7).astype(np.int8)),
+            DType.I8: np.rint(self._noise[:_POOL] * 127).astype(np.int8),
+        }
+
+    def read(self, part: Part) -> Array:
+        count, noise = math.prod(part.shape), self._noise[:_POOL]
+        if part.role == "codes":
+            pool, count = self._codes[part.dtype], count * part.dtype.bits // 8
+        elif part.role == "scales":
+            largest_code = 2 ** (self._dtype.bits - 1) - 1
+            pool = ((1 + noise / 4) * math.sqrt(3 / (part.shape[1] * GROUP)) / largest_code).astype(
+                np.float16
+            )
+        elif len(part.shape) == 1:
+            pool = 1 + noise / 4
+        else:
+            pool = (noise * math.sqrt(3 / part.shape[1])).astype(part.dtype.numpy)
+        return np.resize(np.roll(pool, zlib.crc32(part.key.encode())), count)

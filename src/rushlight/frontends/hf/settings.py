@@ -1,0 +1,55 @@
+"""Typed reading of a checkpoint's JSON settings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rushlight.core.errors import FormatError
+
+
+class Settings:
+    """A JSON object that remembers what was read from it. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], file: str) -> None:
+        self._values = {name: value for name, value in values.items() if value is not None}
+        self._file = file
+        self._read: set[str] = set()
+
+    @property
+    def unread(self) -> dict[str, Any]:
+        return {name: value for name, value in self._values.items() if name not in self._read}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return self._values.get(name, default)
+
+    def count(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        if type(value) not in (int, float) or not 0 < value < 2**31 or value != int(value):
+            raise self._wrong(name, "a positive integer", value)
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._wrong(name, "a positive number", value)
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        if not isinstance(value, bool):
+            raise self._wrong(name, "true or false", value)
+        return value
+
+    def section(self, name: str) -> dict[str, Any]:
+        value = self.get(name, {})
+        if not isinstance(value, dict):
+            raise self._wrong(name, "an object", value)
+        return value
+
+    def _wrong(self, name: str, wanted: str, value: object) -> FormatError:
+        if value is None:
+            return FormatError(f"{self._file} lacks {name}")
+        return FormatError(f"{name} in {self._file} must be {wanted}, not {value!r}")

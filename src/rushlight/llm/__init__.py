@@ -1,0 +1,1 @@
+"""Text generation: tokens, sampling, chat and the server."""

@@ -1,0 +1,82 @@
+"""Wall-clock prefill and decode rates, with every token delivered to the host."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rushlight.api.device import Device, gpu_of
+from rushlight.api.model import float_type
+from rushlight.frontends.hf.config import read_config
+from rushlight.frontends.hf.random_weights import RandomWeights
+from rushlight.frontends.hf.weights import lazy_tensors, weight_format
+from rushlight.llm.decoder import checkpoint_graph, with_choices
+from rushlight.llm.engine import Engine
+from rushlight.llm.sampling import Sampling
+
+_GREEDY = Sampling()
+# An idle GPU lowers its clocks, and takes about this long to raise them.
+_WARM_SECONDS = 0.3
+
+
+def random_engine(
+    config: Mapping[str, Any],
+    *,
+    context: int,
+    weights: str | None = "int4",
+    device: Device | None = None,
+    kv_cache: str = "f16",
+    precision: str = "f32",
+) -> Engine:
+    """A model with the shapes of a `config.json`, and random weights."""
+    gpu, parsed = gpu_of(device), read_config(config)
+    dtype = weight_format(weights, parsed.tensors())
+    tensors = lazy_tensors(parsed.tensors(), dtype, RandomWeights(dtype).read)
+    graph = checkpoint_graph(parsed, tensors, context, float_type("kv_cache", kv_cache), gpu.profile)
+    decoder = with_choices(*graph, float_type("precision", precision))
+    return Engine(decoder, decoder.model.load(gpu))
+
+
+def prefill_rate(engine: Engine, length: int, *, repeats: int = 7) -> float:
+    """Tokens a second, from an empty cache to the first generated token."""
+    prompt = random_prompt(engine, length)
+
+    def seconds() -> float:
+        engine.rewind(0)
+        started = time.perf_counter()
+        next(engine.generate(prompt, 1, _GREEDY))
+        return time.perf_counter() - started
+
+    return length / _median(seconds, repeats)
+
+
+def decode_rate(
+    engine: Engine, depth: int, *, tokens: int = 128, sampling: Sampling = _GREEDY, repeats: int = 7
+) -> float:
+    """Tokens a second, over `tokens` steps that follow `depth` cached ones."""
+    prompt = random_prompt(engine, depth + 1)
+    engine.check_prompt(random_prompt(engine, depth + tokens))
+    next(engine.generate(prompt, 1, sampling))
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        list(engine.generate(prompt, tokens, sampling))
+        return time.perf_counter() - started
+
+    return tokens / _median(seconds, repeats)
+
+
+def random_prompt(engine: Engine, length: int) -> list[int]:
+    tokens: list[int] = np.random.default_rng(0).integers(engine.decoder.vocabulary, size=length).tolist()
+    return tokens
+
+
+def _median(seconds: Callable[[], float], repeats: int) -> float:
+    warmed = 0.0
+    while warmed < _WARM_SECONDS:
+        warmed += seconds()
+    return statistics.median(seconds() for _ in range(repeats))

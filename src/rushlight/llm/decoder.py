@@ -1,0 +1,96 @@
+"""A decoder's graph, from a checkpoint or a `.pte` alike, extended to choose the next token on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from rushlight import ir
+from rushlight.api.model import Model
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import UnsupportedError
+from rushlight.frontends.hf.config import Config
+from rushlight.frontends.hf.decoder import build_decoder
+from rushlight.ir.leaves import Input
+from rushlight.llm.sampling import check_number
+from rushlight.plan.profile import Profile
+
+METHOD = "forward"
+
+_DEFAULT_CONTEXT = 4096
+# Longer chunks gain nothing on a GPU. A CPU takes seconds over a short one, and Ctrl-C waits for it.
+_GPU_CHUNK = 2048
+_SOFTWARE_CHUNK = 128
+
+
+class In(IntEnum):
+    """The method's inputs."""
+
+    TOKENS = 0
+    """int64 `[1, S]`."""
+    POSITION = 1
+    """int64 `[1]`: where the first token goes in the cache."""
+    SETTINGS = 2
+    """f32 `[7]`: the repetition penalty, temperature, top-k, top-p, min-p, and two random 24-bit integers."""
+    SEEN = 3
+    """bool `[V]`: the tokens that the penalty applies to."""
+
+
+class Out(IntEnum):
+    """The method's outputs. A call computes only those that it asks for."""
+
+    LOGITS = 0
+    """f32 `[V]`, before the penalty."""
+    GREEDY = 1
+    """`[1, 1]`: the likeliest token, or -1 if the logits are not numbers."""
+    SEEN_WITH_GREEDY = 2
+    SAMPLED = 3
+    SEEN_WITH_SAMPLED = 4
+
+
+@dataclass(frozen=True)
+class Decoder:
+    model: Model
+    context: int
+    chunk: int
+    """The most tokens that one call takes."""
+    vocabulary: int
+
+
+def checkpoint_graph(
+    config: Config, tensors: Mapping[str, ir.Value], context: int | None, cache_dtype: DType, profile: Profile
+) -> tuple[ir.Graph, int]:
+    """The graph for a profile, and its context."""
+    if context is None:
+        context = min(_DEFAULT_CONTEXT, config.trained_context, config.window or _DEFAULT_CONTEXT)
+    check_number("context", context, 1, 1 << 24, whole=True)
+    if config.window is not None and context > config.window:
+        raise UnsupportedError(
+            f"attention with a sliding_window is implemented only within the window: use a context of at "
+            f"most {config.window}, not {context}"
+        )
+    widest = max(2 * config.hidden, config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
+    fitting = max(1, profile.binding_bytes // (4 * widest))
+    chunk = min(int(context), fitting, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
+    return build_decoder(config, tensors, context=int(context), chunk=chunk, cache_dtype=cache_dtype), int(
+        context
+    )
+
+
+def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
+    """`graph` takes tokens and a position, and gives the logits of the last token or of all."""
+    rows = ir.as_rows(ir.cast(graph.outputs[0], DType.F32))
+    logits = ir.select(rows, 0, rows.shape[0] - 1)
+    vocabulary = expr.upper(logits.shape[0])
+    settings = Input(In.SETTINGS.value, (7,), DType.F32)()
+    seen = Input(In.SEEN.value, (vocabulary,), DType.BOOL)()
+    penalty = ir.select(settings, 0, 0)
+    scores = ir.where(seen, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
+    outputs = [logits]
+    for token in (ir.reduce("argmax", scores, [0]),):
+        outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
+    extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
+    chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))
+    return Decoder(Model({METHOD: extended}, precision), context, chunk, vocabulary)
