@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import UnsupportedError
+from rushlight.core.errors import Error, UnsupportedError
 from rushlight.ir import Value, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -64,6 +64,16 @@ def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], F
         return function
 
     return register
+
+
+def lower(name: str, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
+    """Apply an op's lowering. Whatever goes wrong is reported under the op's name."""
+    try:
+        return LOWERINGS[name](arguments, dtypes)
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, AssertionError) as error:
+        raise UnsupportedError(f"{name} cannot take the arguments {str(arguments)[:200]}") from error
 
 
 def require_lowerings(names: Iterable[str]) -> None:

@@ -1,0 +1,61 @@
+"""`rushlight.compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rushlight.api.device import Device, gpu_of
+from rushlight.api.export_support import require_package
+from rushlight.api.model import Model, float_type
+from rushlight.api.program import Program
+from rushlight.runtime.executor import Executable
+
+if TYPE_CHECKING:
+    from rushlight.frontends.export import Signature
+
+
+class CompiledProgram(Program):
+    """A program that is called as its module was."""
+
+    def __init__(self, executable: Executable, model: Model, signature: Signature) -> None:
+        super().__init__(executable, model)
+        self._signature = signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._signature.flatten(args, kwargs)
+        return self._signature.unflatten(inputs, self.load_method("forward").execute(inputs))
+
+
+def compile(
+    module: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    device: Device | None = None,
+    kv_cache: str = "f16",
+    precision: str = "f32",
+) -> CompiledProgram:
+    """Compile a PyTorch model for a GPU.
+
+    The program takes and returns what the module does. Its method `forward` takes the tensors among the
+    arguments, flattened, and returns the flattened results followed by any inputs that the module changes.
+
+    Args:
+        module: an `nn.Module`, or an `ExportedProgram`, which needs no examples.
+        args: example positional arguments.
+        kwargs: example keyword arguments.
+        dynamic_shapes: as for `torch.export.export`. Each `Dim` needs a `max`.
+        device: by default, one shared device on the best adapter.
+        kv_cache: "f16" or "f32", for an LLM's keys and values.
+        precision: "f16" rounds the operands of matrix products and convolutions to f16.
+    """
+    cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    require_package("torch", "compile")
+    from rushlight.frontends import export
+
+    gpu = gpu_of(device)
+    program = export.decompose(export.capture(module, args, kwargs, dynamic_shapes))
+    model = Model({"forward": export.trace_program(program, cache_dtype)}, activations)
+    return CompiledProgram(model.load(gpu), model, export.Signature(program))

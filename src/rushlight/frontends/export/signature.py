@@ -1,0 +1,57 @@
+"""How a module's nested arguments and results map to a method's flat ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from rushlight.core.errors import InputError
+
+
+class Signature:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._in_spec, self._out_spec = program.call_spec
+        specs = program.graph_signature
+        self._arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
+        names = [argument.name for argument in self._arguments if not isinstance(argument, ConstantArgument)]
+        self._changed = [
+            names.index(spec.target)
+            for spec in specs.output_specs
+            if spec.kind is OutputKind.USER_INPUT_MUTATION
+        ]
+        self._skeleton = pytree.tree_unflatten(self._arguments, self._in_spec)
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The method's inputs. What the export baked in must be passed again unchanged."""
+        inputs = []
+        try:
+            leaves = self._in_spec.flatten_up_to((tuple(args), dict(kwargs)))
+        except (ValueError, KeyError) as error:
+            positional, named = pytree.tree_map(lambda argument: argument.name, self._skeleton)
+            spelled = ", ".join([*map(str, positional), *(f"{key}=..." for key in named)])
+            raise InputError(f"the arguments must be laid out as the examples were: ({spelled})") from error
+        for leaf, argument in zip(leaves, self._arguments, strict=True):
+            if not isinstance(argument, ConstantArgument):
+                inputs.append(leaf)
+            elif not isinstance(leaf, int | float | str | None) or leaf != argument.value:
+                raise InputError(
+                    f"{argument.name} was {argument.value!r} when the model was compiled, and cannot change; "
+                    "compile it again, or pass a tensor"
+                )
+        return inputs
+
+    def unflatten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """The module's result. Inputs that it changes in place are changed here too."""
+        count = len(outputs) - len(self._changed)
+        for position, value in zip(self._changed, outputs[count:], strict=True):
+            if isinstance(target := inputs[position], torch.Tensor):
+                target.detach().copy_(value)
+            elif isinstance(target, np.ndarray):
+                target[...] = value
+        return pytree.tree_unflatten(outputs[:count], self._out_spec)

@@ -1,0 +1,182 @@
+"""Traces a functional `ExportedProgram` into a graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from rushlight import ir
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import UnsupportedError
+from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
+from rushlight.frontends.export.symbols import Symbols
+from rushlight.frontends.export.tensors import dtype_of, to_numpy
+from rushlight.ops.registry import lower
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def op_names(program: ExportedProgram) -> set[str]:
+    return {lowering_name(op) for node in program.graph.nodes if (op := tensor_op(node))}
+
+
+def trace_program(program: ExportedProgram, cache_dtype: DType, probes: Sequence[Node] = ()) -> ir.Graph:
+    """The outputs are the module's, then the inputs that it changes; or else the values of `probes`."""
+    return ir.trace(lambda trace: _Tracer(program, cache_dtype, trace).run(probes))
+
+
+class _Tracer:
+    def __init__(self, program: ExportedProgram, cache_dtype: DType, trace: ir.Trace) -> None:
+        self._program = program
+        self._cache_dtype = cache_dtype
+        self._trace = trace
+        self._symbols = Symbols(program.range_constraints)
+        self._values: dict[Node, Any] = {}
+        self._states: dict[str, ir.Value] = {}
+        self._keys: dict[object, str] = {}
+        self._input_count = 0
+        self._mutated = {
+            spec.target
+            for spec in program.graph_signature.output_specs
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+        }
+
+    def run(self, probes: Sequence[Node]) -> ir.Graph:
+        graph, signature = self._program.graph, self._program.graph_signature
+        for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+            self._values[node] = (
+                self._input(node) if spec.kind is InputKind.USER_INPUT else self._held(node, spec)
+            )
+        for node in graph.nodes:
+            if node.op == "call_function":
+                self._values[node] = self._call(node)
+        if probes:
+            return self._trace.finish([self._values[node] for node in probes])
+
+        results, changed, updates = [], [], {}
+        for result, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(self._result(result))
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                changed.append(self._result(result))
+            elif spec.target in self._states:
+                state = self._states[spec.target]
+                updates[state] = ir.broadcast_to(ir.cast(self._values[result], state.dtype), state.shape)
+            elif spec.kind is not OutputKind.TOKEN:
+                raise UnsupportedError("it computes gradients, and training is not supported")
+        results += changed
+        literals = {i: result for i, result in enumerate(results) if not isinstance(result, ir.Value)}
+        return self._trace.finish([x for x in results if isinstance(x, ir.Value)], updates, literals)
+
+    def _input(self, node: Node) -> Any:
+        example, number = node.meta.get("val"), self._input_count
+        if not isinstance(example, (torch.Tensor, torch.SymInt)):
+            return example  # The export has baked it in.
+        self._input_count += 1
+        if isinstance(example, torch.SymInt):
+            return self._integer(example, ir.host_element(self._trace.input((), DType.I64), 0), node.name)
+        # Axes of one input that share a symbol also share its name here.
+        names = [f"in{number}_dim{list(map(str, example.shape)).index(str(size))}" for size in example.shape]
+        shape = [
+            self._symbols.input_size(size, name, f"dimension {axis} of the input {node.name}")
+            for axis, (size, name) in enumerate(zip(example.shape, names, strict=True))
+        ]
+        value = self._trace.input(shape, dtype_of(example))
+        for size, traced in zip(example.shape, value.shape, strict=True):
+            self._symbols.bind(size, traced)
+            ir.require_equal(traced, self._symbols.size(size), f"the sizes that {node.name} shares")
+        return value
+
+    def _integer(self, number: Any, size: expr.Size, name: str) -> expr.Size:
+        """An integer from the host, kept within the bounds that the export assumed."""
+        low, high = self._symbols.bounds(number)
+        if low is not None and low > 2:  # Torch says 2 of every size whose minimum was left out.
+            ir.require_le(low, size, f"{name} is {{right}}, but must be at least {{left}}")
+        if high is not None:
+            ir.require_le(size, high, f"{name} is {{left}}, but must be at most {{right}}")
+            size = expr.minimum(size, high)
+        self._symbols.bind(number, size)
+        return size
+
+    def _held(self, node: Node, spec: Any) -> ir.Value | None:
+        """A parameter, a buffer or a constant."""
+        if spec.kind is InputKind.TOKEN or not (node.users or spec.target in self._mutated):
+            return None
+        tensor = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            raise UnsupportedError(f"{spec.target} is not a dense tensor with data; load the model's weights")
+        shape, dtype = tuple(tensor.shape), dtype_of(tensor)
+        if spec.target in self._mutated:
+            is_cache = any(is_functionalized(user) and "cache" in str(user.args[0]) for user in node.users)
+            initial = to_numpy(tensor).copy().view if tensor.any() else None
+            stored = self._cache_dtype if is_cache and dtype.is_float else dtype
+            self._states[spec.target] = ir.State(spec.target, shape, stored, initial)()
+            return self._states[spec.target]
+        if tensor.numel() <= 1:
+            return ir.constant(to_numpy(tensor))
+        key = self._keys.setdefault((tensor.data_ptr(), shape, tensor.stride(), dtype), spec.target)
+        return ir.Constant(key, shape, dtype, partial(to_numpy, tensor))()
+
+    def _call(self, node: Node) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, _SYMBOLIC) and self._symbols.knows(example):
+            return self._symbols.operand(example)
+        if node.target is operator.getitem:
+            return self._values[node.args[0]][node.args[1]]
+        if node.target is torch.ops.aten._assert_scalar.default:
+            condition, message = map_arg(node.args, self._values.__getitem__)
+            return ir.require_le(1, condition, message)
+        if (op := tensor_op(node)) is None:
+            if isinstance(example, _SYMBOLIC):
+                raise UnsupportedError(f"{node.name} depends on a tensor's data, which is not supported")
+            return example
+        if is_functionalized(node):
+            return self._call_in_place(node, op)
+        results = self._lower(op, node.args, node.kwargs, example)
+        if isinstance(example, torch.SymInt):
+            return self._integer(example, results[0], node.name)
+        return results if isinstance(example, list | tuple) else results[0]
+
+    def _call_in_place(self, node: Node, op: Any) -> list[Any]:
+        """The op's result, then what it leaves in the arguments that it writes."""
+        kwargs = dict(node.kwargs)
+        for argument in op._schema.arguments:
+            if f"_{argument.name}_size" in kwargs:
+                raise UnsupportedError(f"{op} writes into a view, which is not supported")
+            if (base := kwargs.get(f"_{argument.name}_base_index")) is not None:
+                kwargs[argument.name] = kwargs["_all_bases"][base]
+        return self._lower(op, (), kwargs, node.meta["val"][: len(op._schema.returns)])
+
+    def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> list[Any]:
+        given = [*args, *(kwargs.get(a.name, a.default_value) for a in op._schema.arguments[len(args) :])]
+        arguments = [
+            None if _is_placement(formal) else _plain(item)
+            for item, formal in zip(
+                map_arg(given, self._values.__getitem__), op._schema.arguments, strict=True
+            )
+        ]
+        examples = example if isinstance(example, list | tuple) else [example]
+        dtypes = [dtype_of(x) if isinstance(x, torch.Tensor) else None for x in examples]
+        return lower(lowering_name(op), arguments, dtypes)
+
+    def _result(self, result: Any) -> Any:
+        value = self._values[result] if isinstance(result, Node) else result
+        return ir.cast(value, DType.I64) if isinstance(value, expr.Expr) else value
+
+
+def _is_placement(formal: Any) -> bool:
+    """As in a `.pte`, a lowering gets None for these, and takes its type from the result's."""
+    return any(kind in str(formal.real_type) for kind in ("ScalarType", "Layout", "MemoryFormat", "Device"))
+
+
+def _plain(item: Any) -> Any:
+    return list(item) if isinstance(item, list | tuple) else item

@@ -1,0 +1,84 @@
+"""Makes a script's calls on a device and checks what comes back. It needs neither torch nor executorch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rushlight.api.device import Device, gpu_of
+from rushlight.api.program import Method, Program
+from rushlight.core.errors import Error
+from rushlight.testing.compare import mismatch
+from rushlight.testing.inputs import array_of
+from rushlight.testing.manifest import Expectation, Script
+
+
+@dataclass
+class Outcome:
+    problems: list[str] = field(default_factory=list)
+    routes: set[str] = field(default_factory=set)
+    """Those that ran."""
+
+
+def play(
+    script: Script, open_program: Callable[..., Program], device: Device, *, gpu_kernels: bool
+) -> Outcome:
+    """`open_program` takes the keywords of `load`. With `gpu_kernels`, a software adapter runs a GPU's."""
+    outcome = Outcome()
+    with _compiling_for(device, script, gpu_kernels):
+        program = open_program(device=device, **script.load_options)
+        software = gpu_of(device).profile.software
+    with program:
+        method = program.load_method("forward")
+        for number, call in enumerate(script.calls):
+            program._executable.poison_scratch()
+            outcome.problems += [
+                f"call {number}: {problem}" for problem in _check(method, call, script, software)
+            ]
+            outcome.routes |= {dispatch.route for dispatch in method.last_run.dispatches}
+    return outcome
+
+
+def check_outputs(results: list[Any], call: Expectation, script: Script) -> Iterator[str]:
+    """What is wrong with a call's results, wherever they were computed."""
+    if len(results) != len(call.outputs):
+        yield f"it gave {len(results)} outputs, not {len(call.outputs)}"
+        return
+    for result, (label, expected) in zip(results, call.outputs.items(), strict=True):
+        if problem := mismatch(np.asarray(result), expected, script.atol, script.rtol):
+            yield f"{label} {problem}"
+
+
+def _check(method: Method, call: Expectation, script: Script, software: bool) -> Iterator[str]:
+    try:
+        results = method.execute([array_of(given) for given in call.inputs])
+    except Error as error:
+        if call.error is None or not re.search(call.error, str(error)):
+            yield f"it raised: {error}"
+        return
+    if call.error is not None:
+        yield f"it did not raise an error that matches {call.error!r}"
+        return
+    yield from check_outputs(results, call, script)
+    ran = [dispatch.route for dispatch in method.last_run.dispatches]
+    for route in call.software_routes if software else call.routes:
+        if route not in ran:
+            yield f"the route {route} did not run, only {', '.join(sorted(set(ran)))}"
+    if call.dispatches is not None and len(ran) > call.dispatches:
+        yield f"it took {len(ran)} dispatches, not {call.dispatches} at most: {', '.join(ran)}"
+
+
+@contextmanager
+def _compiling_for(device: Device, script: Script, gpu_kernels: bool) -> Iterator[None]:
+    gpu = gpu_of(device)
+    profile = gpu.profile
+    gpu.profile = replace(profile.with_limits(script.limits), software=profile.software and not gpu_kernels)
+    try:
+        yield
+    finally:
+        gpu.profile = profile

@@ -1,0 +1,47 @@
+"""What a front end must get right whatever the ops: state, dynamic sizes and their bounds."""
+
+import torch
+
+from rushlight.testing import Call, Case, Dim, randn, suite, values
+
+
+class Accumulator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.tensor([1.0, 2.0]))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x):
+        before = self.total * 2
+        self.total.add_(x)
+        self.calls.add_(1)
+        return {"before": before, "after": self.total.clone(), "calls": self.calls + 0}
+
+
+@suite()
+def state():
+    for via in ("vulkan", "portable", "compile"):
+        yield Case(f"buffers_{via}", Accumulator(), [values([1.0, 1.0])], calls=[Call()] * 3, via=via)
+
+
+@suite()
+def sizes():
+    rows, columns = Dim("rows", max=4), Dim("columns", max=4)
+    for via in ("vulkan", "compile"):
+        yield Case(
+            f"bounds_{via}",
+            lambda x, y: (x + y).reshape(x.shape[0] * x.shape[1]) * 2,
+            [randn(rows, columns), randn(columns)],
+            calls=[
+                Call(),
+                Call(rows=2, columns=6, error="dimension 1"),
+                Call(None, randn(3), error="dimension 0"),
+                Call(rows=1, columns=3),
+            ],
+            via=via,
+        )
+    yield Case(
+        "mlp",
+        torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.GELU(), torch.nn.Linear(5, 3)),
+        [randn(rows, 8)],
+    )
