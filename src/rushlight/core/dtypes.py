@@ -67,6 +67,11 @@ def promote(a: DType, b: DType) -> DType:
     return max(a, b, key=lambda dtype: dtype.bits)
 
 
+def fits_device(number: float) -> bool:
+    """Whether the device can hold an integer."""
+    return -(2**31) <= number < 2**31
+
+
 def pack_int4(codes: Array) -> Array:
     """Pack an even count of integers in -8..7 into a flat array of bytes."""
     nibbles = (codes.reshape(-1) + 8).astype(np.uint8)

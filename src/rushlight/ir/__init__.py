@@ -1,11 +1,21 @@
 """The intermediate representation, and the functions that build it."""
 
 from rushlight.ir.attention import attention, cached_attention, per_channel, rope
-from rushlight.ir.elementwise import apply, cast, result_type, where
+from rushlight.ir.elementwise import apply, cast, result_type, where, widen
 from rushlight.ir.graph import Graph, Number, Operand, Value
 from rushlight.ir.leaves import Constant, State, constant, full, iota
 from rushlight.ir.matmul import dequantize, linear, matmul, silu
-from rushlight.ir.movement import concat, pad, positions, take, write
+from rushlight.ir.movement import (
+    checked_index,
+    concat,
+    coordinate,
+    overwrite,
+    pad,
+    positions,
+    take,
+    take_along,
+    write,
+)
 from rushlight.ir.reductions import mean, norm, reduce, softmax
 from rushlight.ir.tracing import Trace, host_element, require_equal, require_le, trace
 from rushlight.ir.views import (

@@ -8,12 +8,13 @@ from functools import reduce
 
 import numpy as np
 
-from rushlight.core.dtypes import Array, DType, promote
+from rushlight.core.dtypes import Array, DType, fits_device, promote
 from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Expr
 from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
-from rushlight.ir.leaves import Fill, full
+from rushlight.ir.leaves import as_number, full, is_empty
 from rushlight.ir.scalar_ops import SCALAR_OPS, Typing
+from rushlight.ir.tracing import require_le
 from rushlight.ir.views import broadcast_shapes, broadcast_to
 
 
@@ -48,13 +49,21 @@ def result_type(*operands: Operand) -> DType:
 
 
 def cast(x: Operand, dtype: DType) -> Value:
+    if isinstance(x, Expr):
+        for size in (x, -1 - x):
+            require_le(size, 2**31 - 1, "a number computed from sizes is outside the device's 32-bit range")
     if not isinstance(x, Value):
         return full((), x, dtype)
     if x.dtype is dtype:
         return x
-    if isinstance(x.op, Fill) and not isinstance(x.op.value, Expr):
-        return full(x.shape, x.op.value, dtype)
-    return Map("cast", dtype)(x)
+    if (number := as_number(x)) is not None:
+        return full(x.shape, number, dtype)
+    return _map("cast", dtype, [x])
+
+
+def widen(x: Operand) -> Value:
+    """`x` as f32. A formula of several steps needs that, or a step that is stored could overflow an f16."""
+    return cast(x, DType.F32)
 
 
 def apply(name: str, *operands: Operand) -> Value:
@@ -64,12 +73,30 @@ def apply(name: str, *operands: Operand) -> Value:
     if typing is Typing.FLOAT and not dtype.is_float:
         dtype = DType.F32
     values = _broadcast([_operand(x, dtype, exact=typing is Typing.TEST) for x in operands])
-    return Map(name, DType.BOOL if typing is Typing.TEST else dtype)(*values)
+    if dtype is DType.I64 and (decided := _decided_by_range(name, values)):
+        return decided
+    return _map(name, DType.BOOL if typing is Typing.TEST else dtype, values)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = result_type(a, b)
-    return Map("where", dtype)(*_broadcast([cast(condition, DType.BOOL), cast(a, dtype), cast(b, dtype)]))
+    return _map("where", dtype, _broadcast([cast(condition, DType.BOOL), cast(a, dtype), cast(b, dtype)]))
+
+
+def _map(name: str, dtype: DType, values: Sequence[Value]) -> Value:
+    return full(values[0].shape, 0, dtype) if is_empty(values[0]) else Map(name, dtype)(*values)
+
+
+def _decided_by_range(name: str, values: Sequence[Value]) -> Value | None:
+    """A comparison or clamp with a constant beyond the range that every computed int64 is within."""
+    numbers = [as_number(x) or 0 for x in values]
+    if all(map(fits_device, numbers)):
+        return None
+    if name in ("minimum", "maximum"):
+        return values[numbers.index(min(numbers) if name == "minimum" else max(numbers))]
+    if SCALAR_OPS[name].typing is Typing.TEST:
+        return full(values[0].shape, bool(SCALAR_OPS[name].numpy(*numbers)), DType.BOOL)
+    return None
 
 
 def _operand(x: Operand, dtype: DType, *, exact: bool) -> Value:

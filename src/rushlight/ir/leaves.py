@@ -97,12 +97,15 @@ class Iota(Primitive):
 
 
 def full(shape: Sequence[Size], value: Number | Expr, dtype: DType) -> Value:
-    """A tensor of `value`, converted as a cast to `dtype` would convert it."""
+    """A tensor of `value`, converted as a cast to `dtype` would convert it.
+
+    An int64 may be beyond the device's range here. It is refused only if a kernel comes to need it.
+    """
     if not isinstance(value, Expr):
+        if dtype.is_integer and not -(2**63) <= value < 2**63:
+            raise UnsupportedError(f"the constant {value} does not fit {dtype}")
         with np.errstate(all="ignore"):
-            if dtype is DType.I64 and not -(2**31) <= value < 2**31:
-                raise UnsupportedError(f"the int64 constant {value} is outside the device's 32-bit range")
-            value = np.array(value).astype(dtype.numpy).item()
+            value = np.array(int(value) if dtype.is_integer else float(value)).astype(dtype.numpy).item()
     return Fill(value, tuple(shape), dtype)()
 
 
@@ -119,6 +122,12 @@ def constant(array: Array, key: str | None = None) -> Value:
         return full(array.shape, array.item(), dtype)
     key = key or hashlib.sha256(array.tobytes()).hexdigest()
     return Constant(key, array.shape, dtype, lambda: array)()
+
+
+def as_number(value: Value) -> Number | None:
+    """The one number that fills a tensor, if it is known now."""
+    op = value.op
+    return op.value if isinstance(op, Fill) and not isinstance(op.value, Expr) else None
 
 
 def is_empty(value: Value) -> bool:

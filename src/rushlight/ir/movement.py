@@ -9,14 +9,14 @@ from typing import ClassVar
 import numpy as np
 
 from rushlight.core import expr
-from rushlight.core.dtypes import Array
+from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import InputError, ShapeError
 from rushlight.core.expr import Shape, Size
-from rushlight.ir.elementwise import cast, result_type
+from rushlight.ir.elementwise import apply, cast, result_type
 from rushlight.ir.graph import Live, Number, Primitive, Type, Value
-from rushlight.ir.leaves import full, is_empty
+from rushlight.ir.leaves import full, iota, is_empty
 from rushlight.ir.tracing import require_equal, require_le
-from rushlight.ir.views import axis_of, layout, narrow, strided
+from rushlight.ir.views import axis_of, layout, move_axis, narrow, permute, reshape, strided
 
 # Longer joins become trees, which the scheduler can cut where a kernel would bind too many buffers.
 _WIDEST_CONCAT = 4
@@ -64,6 +64,8 @@ class Take(Primitive):
     """`table[positions]` along the first axis. A position out of range fails the call."""
 
     inlines = True
+    checked: bool = True
+    """False where the positions are within range by construction, which spares the fault buffer."""
 
     def infer(self, *inputs: Value) -> Type:
         table, positions = inputs
@@ -144,14 +146,66 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return parts[0]
 
 
-def take(table: Value, positions: Value) -> Value:
-    return Take()(table, positions)
+def take(table: Value, positions: Value, axis: int = 0, *, checked: bool = True) -> Value:
+    """`table` with one of its axes replaced by the axes of `positions`."""
+    axis = axis_of(table, axis)
+    taken = Take(checked)(move_axis(table, axis, 0), positions)
+    if is_empty(taken):
+        taken = full(taken.shape, 0, taken.dtype)
+    picked, others = list(range(positions.rank)), list(range(positions.rank, taken.rank))
+    return permute(taken, others[:axis] + picked + others[axis:])
+
+
+def take_along(x: Value, axis: int, positions: Value, *, checked: bool = True) -> Value:
+    """For each of `positions`, the element of `x` at the same coordinates but for that one on `axis`."""
+    return take(reshape(x, [x.numel]), places_along(x, axis, positions, checked=checked), checked=False)
+
+
+def places_along(x: Value, axis: int, positions: Value, *, checked: bool = True) -> Value:
+    """The row-major positions of the elements that `take_along` reads."""
+    axis = axis_of(x, axis)
+    shape, extents = x.shape or (1,), positions.shape or (1,)
+    if len(shape) != len(extents):
+        raise ShapeError(f"the indices {positions} must have the same rank as {x}")
+    coordinates = [coordinate(extents, other) for other in range(len(shape))]
+    coordinates[axis] = checked_index(positions, shape[axis]) if checked else positions
+    for other in set(range(len(shape))) - {axis}:
+        require_le(extents[other], shape[other], f"axis {other} has {{left}} indices for {{right}} elements")
+    return reshape(join_coordinates(coordinates, shape), positions.shape)
+
+
+def coordinate(shape: Sequence[Size], axis: int) -> Value:
+    """Each element's position on one axis, in a shape that broadcasts to `shape`."""
+    return reshape(iota(shape[axis]), [size if other == axis else 1 for other, size in enumerate(shape)])
+
+
+def checked_index(positions: Value, size: Size) -> Value:
+    """`positions`, of which one outside `range(size)` fails the call."""
+    if not positions.dtype.is_integer:
+        raise ShapeError(f"indices must be integers, not {positions}")
+    return apply(
+        "checked_index", positions if positions.dtype.bits >= 32 else cast(positions, DType.I32), size
+    )
+
+
+def join_coordinates(coordinates: Sequence[Value], shape: Sequence[Size]) -> Value:
+    """Row-major positions. The coordinates are within `shape`, so int32 holds them with no check."""
+    position = cast(coordinates[0], DType.I32)
+    for inner, size in zip(coordinates[1:], shape[1:], strict=True):
+        position = position * size + cast(inner, DType.I32)
+    return position
 
 
 def write(cache: Value, update: Value, axis: int, start: Size) -> Value:
     """A cache with `update` written into it. The host checks that it fits before anything is written."""
     _require_room(cache.shape[axis], start, update.shape[axis])
-    return Write(axis, start)(cache, _matching(update, cache, axis, "a cache and its update"))
+    return overwrite(cache, update, axis, start)
+
+
+def overwrite(x: Value, update: Value, axis: int, start: Size) -> Value:
+    """`x` with `update` written over it from `start` along an axis. The caller keeps it within bounds."""
+    update = _matching(update, x, axis, "a tensor and its update")
+    return x if is_empty(update) else Write(axis, start)(x, update)
 
 
 def positions(table: Value, axis: int, start: Size, count: Size) -> Value:

@@ -87,6 +87,8 @@ def reduce(name: str, x: Value, axes: Sequence[int], *, keep: bool = False) -> V
         if length == 0:
             raise ShapeError(f"cannot take the {name} over an empty axis of {x}")
         require_le(1, length, f"cannot take the {name} over an empty axis")
+    if rows == 0 or length == 0:
+        return full(shape, int(name == "prod"), DType.I64 if name.startswith("arg") else x.dtype)
     # The kernels reduce floats in f32, and bools as integers.
     wide = DType.F32 if x.dtype.is_float else DType.I32 if x.dtype is DType.BOOL else x.dtype
     result = Reduce(name)(cast(reshape(permute(x, kept + reduced), (rows, length)), wide))

@@ -151,10 +151,15 @@ def select(x: Value, axis: int, position: Size) -> Value:
     """One position along an axis, which is dropped. A negative position counts from the end."""
     axis = axis_of(x, axis)
     size = x.shape[axis]
-    position = position + size if expr.upper(position) < 0 else position
+    position = from_end(position, size)
     require_le(0, position, f"an index is before the start of axis {axis} of {x}")
     require_le(position + 1, size, f"an index needs {{left}} elements on axis {axis}, which has {{right}}")
     return reshape(narrow(x, axis, position, 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def from_end(position: Size, size: Size) -> Size:
+    """A position counted from the start, given one that counts from the end if it is negative."""
+    return position + size * expr.minimum(expr.maximum(-position, 0), 1)
 
 
 def flip(x: Value, axis: int) -> Value:

@@ -114,7 +114,7 @@ class Body:
                 scale = self._at(scales, [row, self._group(position, row, column, op.group, value.shape[1])])
                 return self.let(f"f32({self.element(codes, position)}) * {scale}")
             case Take():
-                return self._take(value, position)
+                return self._take(op, value, position)
             case Pad():
                 return self._pad(op, value, position)
             case Concat():
@@ -148,12 +148,14 @@ class Body:
         shift = self.let(f"u32({self.size(position - number * per_word)}) * {storage.bits}u")
         return self.let(unpack(storage, word, shift))
 
-    def _take(self, value: Value, position: Size) -> str:
+    def _take(self, op: Take, value: Value, position: Size) -> str:
         table, positions = value.inputs
         width = expr.product(table.shape[1:])
         which, within = unravel(position, (positions.numel, width))
-        checked = f"checked_index({self.element(positions, which)}, {self.size(table.shape[0])})"
-        return self.element(table, self._local(checked, table.shape[0]) * width + within)
+        row = self.element(positions, which)
+        if op.checked:
+            row = self.let(f"checked_index({row}, {self.size(table.shape[0])})")
+        return self.element(table, expr.index(row, table.shape[0]) * width + within)
 
     def _pad(self, op: Pad, value: Value, position: Size) -> str:
         x, filler = value.inputs

@@ -8,26 +8,28 @@ from functools import cache
 
 import numpy as np
 
-from rushlight.core.dtypes import DType
+from rushlight.core.dtypes import DType, fits_device
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.elementwise import Map
 from rushlight.ir.graph import Node, Number
 from rushlight.ir.movement import Take
 from rushlight.kernels.prelude import raises_fault
 
-_ORDER = {"lt": "{0} < {1}", "le": "{0} <= {1}"}
 _WHOLE = dict.fromkeys(("floor", "ceil", "trunc", "round"), "{0}")
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "abs": "abs({0})"}
 _DISCRETE = {"eq": "{0} == {1}", "ne": "{0} != {1}", "isnan": "false", "isinf": "false", **_WHOLE}
 
+# What the prelude defines as `float_<name>`, since WGSL's own is missing, inexact or undefined at the edges.
+_OWN_UNARY = ("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh")
+_OWN_BINARY = ("div", "pow", "fmod", "remainder", "floor_divide", "atan2", "eq", "lt", "le")
+
 _FLOAT = {
     **_ARITHMETIC,
-    **_ORDER,
-    **{name: name + "({0})" for name in (*_WHOLE, "sin", "cos", "sigmoid", "erf")},
-    **{name: f"float_{name}({{0}})" for name in ("sqrt", "rsqrt", "exp", "log", "tanh")},
-    **{name: f"float_{name}({{0}}, {{1}})" for name in ("pow", "fmod", "remainder", "floor_divide", "eq")},
-    "div": "{0} / {1}",
-    "trunc_divide": "trunc({0} / {1})",
+    **{name: name + "({0})" for name in (*_WHOLE, "sigmoid", "erf")},
+    **{name: f"float_{name}({{0}})" for name in _OWN_UNARY},
+    **{name: f"float_{name}({{0}}, {{1}})" for name in _OWN_BINARY},
+    "trunc_divide": "trunc(float_div({0}, {1}))",
+    "copy_sign": "copy_sign({0}, {1})",
     "minimum": "float_min({0}, {1})",
     "maximum": "float_max({0}, {1})",
     "ne": "!float_eq({0}, {1})",
@@ -36,8 +38,9 @@ _FLOAT = {
 }
 _INTEGER = {
     **_ARITHMETIC,
-    **_ORDER,
     **_DISCRETE,
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
     "floor_divide": "floor_divide({0}, divisor({1}))",
     "trunc_divide": "{0} / divisor({1})",
     "remainder": "{0} - floor_divide({0}, divisor({1})) * {1}",
@@ -49,6 +52,8 @@ _INTEGER = {
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
     "not": "~{0}",
+    "shift_left": "select(0, {0} << u32({1} & 31), u32({1}) < 32u)",
+    "shift_right": "{0} >> min(u32({1}), 31u)",
     "checked_index": "checked_index({0}, {1})",
 }
 _INT64_ESTIMATES = {
@@ -59,6 +64,7 @@ _INT64_ESTIMATES = {
     "floor_divide": "f32({0}) / f32({1} | i32({1} == 0))",
     "trunc_divide": "f32({0}) / f32({1} | i32({1} == 0))",
     "pow": "float_pow(f32({0}), f32(max({1}, 0)))",
+    "shift_left": "select(0.0, f32({0}) * exp2(f32({1} & 63)), u32({1}) < 64u)",
 }
 _BOOL = {
     **_DISCRETE,
@@ -88,6 +94,11 @@ def literal(value: Number, dtype: DType) -> str:
     if dtype is DType.BOOL:
         return "true" if value else "false"
     if dtype.is_integer:
+        if not fits_device(value):
+            raise UnsupportedError(
+                f"the int64 constant {value} is outside the device's 32-bit range; "
+                "if it only stands for a limit, use int32's instead"
+            )
         return f"i32({int(value)})"
     with np.errstate(over="ignore"):
         single = np.float32(value)
@@ -127,7 +138,9 @@ def apply(node: Node, arguments: Sequence[str]) -> str:
 
 def may_fault(node: Node) -> bool:
     """Whether computing an inlined node needs the fault buffer bound."""
-    return isinstance(node.op, Take) or (isinstance(node.op, Map) and _raises(apply(node, "abc")))
+    if isinstance(node.op, Take):
+        return node.op.checked
+    return isinstance(node.op, Map) and _raises(apply(node, "abc"))
 
 
 _raises = cache(raises_fault)

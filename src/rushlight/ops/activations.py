@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 
 from rushlight import ir
-from rushlight.ir import Value
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import UnsupportedError
+from rushlight.ir import Number, Value
+from rushlight.ops.arithmetic import clamp
 from rushlight.ops.registry import lowers
 
 
@@ -14,23 +17,56 @@ def relu(x: Value) -> Value:
     return ir.apply("maximum", x, 0)
 
 
-@lowers("aten.sigmoid")
-def sigmoid(x: Value) -> Value:
-    return ir.apply("sigmoid", x)
+@lowers("aten.hardtanh")
+def hardtanh(x: Value, low: Number = -1, high: Number = 1) -> Value:
+    return clamp(x, low, high, dtype=x.dtype)
 
 
-@lowers("aten.tanh")
-def tanh(x: Value) -> Value:
-    return ir.apply("tanh", x)
+@lowers("aten.leaky_relu")
+def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return ir.where(x > 0, x, x * slope)
+
+
+@lowers("aten.elu")
+def elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Value:
+    x = ir.widen(x)
+    return ir.where(x > 0, x * scale, ir.apply("expm1", x * input_scale) * (alpha * scale))
 
 
 @lowers("aten.gelu")
 def gelu(x: Value, approximate: str = "none") -> Value:
+    x = ir.widen(x)
     if approximate == "tanh":
-        return 0.5 * x * (1.0 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1.0 + ir.apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1.0 + ir.apply("erf", x * math.sqrt(0.5)))
+
+
+@lowers("aten.hardswish")
+def hardswish(x: Value) -> Value:
+    x = ir.widen(x)
+    return x * (clamp(x + 3.0, 0, 6, dtype=DType.F32) * (1 / 6))
+
+
+@lowers("aten.hardshrink")
+def hardshrink(x: Value, limit: float = 0.5) -> Value:
+    return ir.where(ir.apply("abs", x) <= limit, 0, x)
+
+
+@lowers("aten.glu")
+def glu(x: Value, dim: int = -1) -> Value:
+    size = x.shape[ir.axis_of(x, dim)]
+    half = size // 2
+    ir.require_equal(size, 2 * half, "a gated axis and twice its half")
+    return ir.narrow(x, dim, 0, half) * ir.apply("sigmoid", ir.narrow(x, dim, half, half))
 
 
 @lowers("et_vk.swiglu")
 def swiglu(gate: Value, up: Value) -> Value:
     return ir.silu(gate) * up
+
+
+@lowers("aten.native_dropout")
+def dropout(x: Value, probability: float, train: bool | None = None) -> list[Value]:
+    if train is not False and probability:
+        raise UnsupportedError("dropout is for training; export the model in eval mode")
+    return [x, ir.full(x.shape, True, DType.BOOL)]

@@ -1,13 +1,28 @@
-"""Ops on sizes. They become integer expressions, and run no kernel."""
+"""Ops on sizes and other scalars. None of them runs a kernel.
+
+An integer is a `Size`, and a truth value is one that is 0 or 1. A float that depends on sizes is a 0-d
+tensor, which is turned back into a ratio of sizes where it is rounded.
+"""
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
 from rushlight import ir
+from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
-from rushlight.core.expr import Size
-from rushlight.ir import Value
+from rushlight.core.expr import Expr, Size
+from rushlight.ir import Constant, Operand, Value
+from rushlight.ir.elementwise import Map, is_map
+from rushlight.ir.leaves import Fill
 from rushlight.ir.views import layout
 from rushlight.ops.registry import lowers
+
+# A float with a longer fraction may have been rounded to f32, as 0.1 is, and so no longer floors the same.
+_FINEST_FRACTION = 1024
 
 
 @lowers("sym_size.int", "aten.sym_size.int")
@@ -15,34 +30,214 @@ def sym_size(x: Value, dim: int) -> Size:
     return x.shape[ir.axis_of(x, dim)]
 
 
+@lowers("aten.sym_numel")
+def sym_numel(x: Value) -> Size:
+    return x.numel
+
+
 @lowers("et_vk.select_as_symint")
-def select_as_symint(x: Value, dim: int, index: int) -> Size:
+def select_as_symint(x: Value, dim: int, index: int) -> Operand:
     return item(ir.select(x, dim, index))
 
 
 @lowers("aten._local_scalar_dense")
-def item(x: Value) -> Size:
+def item(x: Value) -> Operand:
+    if x.dtype.is_float:
+        return ir.widen(ir.reshape(x, ()))
     base, view = layout(x)
     if not isinstance(view.offset, int):
         raise UnsupportedError("a size or position is read from a place that depends on a dynamic shape")
+    if isinstance(base.op, Fill):
+        return base.op.value
+    if isinstance(base.op, Constant):
+        return int(base.op.array().flat[view.offset])
+    if is_map(base, "cast") and base.inputs[0].dtype.is_integer and base.dtype.bits >= 32:
+        [source] = base.inputs
+        return item(ir.select(ir.reshape(source, [source.numel]), 0, view.offset))
     return ir.host_element(base, view.offset)
 
 
+def whole_if_possible(x: Operand) -> Operand:
+    """A delegate may store 1 as 1.0, and a whole factor keeps a size exact."""
+    return int(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**63 else x
+
+
+def _compute(name: str, on_sizes: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Operand:
+    operands = whole_if_possible(a), whole_if_possible(b)
+    if all(isinstance(x, int | Expr) for x in operands) or all(isinstance(x, int | float) for x in operands):
+        result: Operand = on_sizes(*operands)
+        return result
+    return ir.apply(name, *map(ir.widen, operands))
+
+
 @lowers("add", "executorch_prim.add.Scalar")
-def add(a: Size, b: Size) -> Size:
-    return a + b
+def add(a: Operand, b: Operand) -> Operand:
+    return _compute("add", operator.add, a, b)
 
 
 @lowers("sub", "executorch_prim.sub.Scalar")
-def sub(a: Size, b: Size) -> Size:
-    return a - b
+def sub(a: Operand, b: Operand) -> Operand:
+    return _compute("sub", operator.sub, a, b)
 
 
 @lowers("mul", "executorch_prim.mul.Scalar")
-def mul(a: Size, b: Size) -> Size:
-    return a * b
+def mul(a: Operand, b: Operand) -> Operand:
+    return _compute("mul", operator.mul, a, b)
+
+
+@lowers("executorch_prim.neg.Scalar")
+def neg(a: Operand) -> Operand:
+    return sub(0, a)
 
 
 @lowers("floordiv", "executorch_prim.floordiv.Scalar")
-def floordiv(a: Size, b: Size) -> Size:
-    return a // b
+def floordiv(a: Operand, b: Operand) -> Operand:
+    if isinstance(b, int | Expr):
+        ir.require_le(1, expr.maximum(b, -b), "a size is divided by zero")
+    return _compute("floor_divide", operator.floordiv, a, b)
+
+
+@lowers("executorch_prim.mod.Scalar")
+def mod(a: Operand, b: Operand) -> Operand:
+    return sub(a, mul(b, floordiv(a, b)))
+
+
+@lowers("executorch_prim.truediv.Scalar")
+def truediv(a: Operand, b: Operand) -> Operand:
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return a / b
+    return ir.widen(a) / ir.widen(b)
+
+
+@lowers("executorch_prim.pow.Scalar")
+def power(a: Operand, b: Operand) -> Operand:
+    a, b = whole_if_possible(a), whole_if_possible(b)
+    if isinstance(a, int | Expr) and isinstance(b, int) and 0 <= b < 32:
+        return expr.product([a] * b)
+    return ir.apply("pow", ir.widen(a), ir.widen(b))
+
+
+@lowers("executorch_prim.sym_sqrt.Scalar")
+def sqrt(a: Operand) -> Operand:
+    return ir.apply("sqrt", ir.widen(a))
+
+
+@lowers("executorch_prim.sym_float.Scalar")
+def sym_float(a: Operand) -> Operand:
+    """An integer stays one, which is exact. The op that uses it casts it."""
+    return a
+
+
+@lowers("executorch_prim.sym_max.Scalar", "executorch_prim.or_.Scalar")
+def sym_max(a: Operand, b: Operand) -> Operand:
+    return _compute("maximum", expr.maximum, a, b)
+
+
+@lowers("executorch_prim.sym_min.Scalar", "executorch_prim.and_.Scalar")
+def sym_min(a: Operand, b: Operand) -> Operand:
+    return _compute("minimum", expr.minimum, a, b)
+
+
+@lowers("executorch_prim.floor.Scalar")
+def floor(a: Operand) -> Size:
+    if isinstance(a, float):
+        return math.floor(a)
+    numerator, denominator = _ratio(a)
+    return numerator // denominator
+
+
+@lowers("executorch_prim.ceil.Scalar")
+def ceil(a: Operand) -> Size:
+    return -floor(neg(a))
+
+
+@lowers("executorch_prim.trunc.Scalar", "executorch_prim.sym_int.Scalar")
+def trunc(a: Operand) -> Size:
+    if isinstance(a, int | Expr):
+        return a
+    return expr.maximum(floor(a), 0) + expr.minimum(ceil(a), 0)
+
+
+@lowers("executorch_prim.round.Scalar")
+def round_to_even(a: Operand) -> Size:
+    """Rounding halves up and rounding them down differ only at a tie, where the even one is taken."""
+    up, down = floor(add(a, 0.5)), ceil(sub(a, 0.5))
+    return expr.minimum(up, down + down % 2)
+
+
+@lowers("executorch_prim.le.Scalar")
+def le(a: Size, b: Size) -> Size:
+    return expr.minimum(expr.maximum(b - a + 1, 0), 1)
+
+
+@lowers("executorch_prim.lt.Scalar")
+def lt(a: Size, b: Size) -> Size:
+    return le(a + 1, b)
+
+
+@lowers("executorch_prim.ge.Scalar")
+def ge(a: Size, b: Size) -> Size:
+    return le(b, a)
+
+
+@lowers("executorch_prim.gt.Scalar")
+def gt(a: Size, b: Size) -> Size:
+    return lt(b, a)
+
+
+@lowers("executorch_prim.eq.Scalar")
+def eq(a: Size, b: Size) -> Size:
+    return expr.minimum(le(a, b), le(b, a))
+
+
+@lowers("executorch_prim.ne.Scalar")
+def ne(a: Size, b: Size) -> Size:
+    return 1 - eq(a, b)
+
+
+@lowers("executorch_prim.sym_not.Scalar")
+def sym_not(a: Size) -> Size:
+    return 1 - a
+
+
+@lowers("executorch_prim.sym_ite.Scalar")
+def sym_ite(condition: Size, a: Operand, b: Operand) -> Operand:
+    return add(mul(condition, a), mul(1 - condition, b))
+
+
+@lowers("aten._assert_scalar")
+def assert_scalar(condition: Size, message: str = "") -> list[Value]:
+    ir.require_le(1, condition, f"the inputs break one of the model's assertions: {message}")
+    return []
+
+
+@lowers("aten.sym_constrain_range")
+def constrain_range(size: Size, low: int | None = None, high: int | None = None) -> list[Value]:
+    if low is not None:
+        ir.require_le(low, size, "the model needs a number of at least {left}, but it is {right}")
+    if high is not None:
+        ir.require_le(size, high, "the model needs a number of at most {right}, but it is {left}")
+    return []
+
+
+@lowers("aten.sym_constrain_range_for_size")
+def constrain_size(size: Size, low: int | None = None, high: int | None = None) -> list[Value]:
+    return constrain_range(size, low or 0, high)
+
+
+def _ratio(x: Operand) -> tuple[Size, Size]:
+    """The exact value of a number that was computed from sizes."""
+    if isinstance(x, int | Expr):
+        return x, 1
+    if isinstance(x, float):
+        if x.as_integer_ratio()[1] <= _FINEST_FRACTION:
+            return x.as_integer_ratio()
+    elif isinstance(x.op, Fill):
+        return _ratio(x.op.value)
+    elif isinstance(x.op, Map) and x.op.name in ("add", "sub", "mul", "div"):
+        (a, b), (c, d) = map(_ratio, x.inputs)
+        numerators = {"add": a * d + c * b, "sub": a * d - c * b, "mul": a * c, "div": a * d}
+        return numerators[x.op.name], b * (c if x.op.name == "div" else d)
+    raise UnsupportedError(
+        "a size is rounded from a float that is no simple ratio of sizes; compute it with integers instead"
+    )

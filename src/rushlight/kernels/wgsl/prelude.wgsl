@@ -1,5 +1,6 @@
 // Maths that is right on every driver. WGSL lets a compiler assume that floats are finite, and leaves
 // many built-ins undefined at the edges, so special values are made and tested through their bits.
+// Nothing here loops: these are inlined into loops, and Debian 12's lavapipe stops after 65,535 rounds in all.
 
 // A function, since a constant expression may not be infinite or NaN.
 fn from_bits(bits: u32) -> f32 {
@@ -38,6 +39,21 @@ fn float_eq(a: f32, b: f32) -> bool {
   return a == b && !is_nan(a) && !is_nan(b);
 }
 
+fn float_lt(a: f32, b: f32) -> bool {
+  return a < b && !is_nan(a) && !is_nan(b);
+}
+
+fn float_le(a: f32, b: f32) -> bool {
+  return a <= b && !is_nan(a) && !is_nan(b);
+}
+
+// A GPU multiplies by the reciprocal, so 21 / 7 could fall just short of 3 and then be floored to 2.
+fn float_div(a: f32, b: f32) -> f32 {
+  let quotient = a / b;
+  let whole = round(quotient);
+  return select(quotient, whole, whole * b == a && is_finite(a) && is_finite(b));
+}
+
 fn float_max(a: f32, b: f32) -> f32 {
   return select(select(max(a, b), b, is_nan(b)), a, is_nan(a));
 }
@@ -50,10 +66,98 @@ fn float_exp(x: f32) -> f32 {
   return select(exp(x), x, is_nan(x));
 }
 
-fn float_log(x: f32) -> f32 {
+fn float_expm1(x: f32) -> f32 {
+  let tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x * (1.0 / 5040.0 + x / 40320.0)));
+  let series = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * tail)));
+  return select(exp(x) - 1.0, series, abs(x) < 0.5 || is_nan(x));
+}
+
+// log(1 + x) for x from -0.3 to 0.42, by the series of 2 atanh(x / (2 + x)).
+fn log_series(x: f32) -> f32 {
+  let t = x / (2.0 + x);
+  let s = t * t;
+  return t * (2.0 + s * (2.0 / 3.0 + s * (0.4 + s * (2.0 / 7.0 + s * (2.0 / 9.0)))));
+}
+
+// `octave` for each doubling, and `scale` times the natural logarithm of the rest. WGSL's own logarithms
+// promise only an absolute error near 1, and need not be exact at powers of two.
+fn scaled_log(x: f32, octave: f32, scale: f32) -> f32 {
+  let bits = bitcast<u32>(x);
   if (magnitude_bits(x) == 0u) { return -infinity(); }
-  if (x < 0.0) { return nan(); }
-  return select(x, log(x), is_finite(x));
+  if (bits >= 0x7f800000u) { return select(nan(), x, bits == 0x7f800000u); }
+  let subnormal = bits < 0x800000u;
+  let normal = bitcast<i32>(select(x, f32(bits), subnormal));
+  let doublings = (normal - 0x3f3504f3) >> 23u;
+  let rest = bitcast<f32>(normal - (doublings << 23u));
+  return f32(doublings - select(0, 149, subnormal)) * octave + log_series(rest - 1.0) * scale;
+}
+
+fn float_log(x: f32) -> f32 {
+  return scaled_log(x, 0.6931471806, 1.0);
+}
+
+fn float_log2(x: f32) -> f32 {
+  return scaled_log(x, 1.0, 1.4426950409);
+}
+
+fn float_log1p(x: f32) -> f32 {
+  return select(float_log(1.0 + x), log_series(x), abs(x) < 0.29);
+}
+
+// The binary fraction 1 / (2 pi), 32 bits at a time, after a word of zeros.
+fn turn_word(word: u32) -> u32 {
+  let early = vec4u(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);
+  let late = vec4u(0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau);
+  return select(early, late, word >= 4u)[word & 3u];
+}
+
+fn turn_bits(start: u32) -> u32 {
+  let shift = start & 31u;
+  return (turn_word(start / 32u) << shift) | ((turn_word(start / 32u + 1u) >> 1u) >> (31u - shift));
+}
+
+// The sine of |x| plus some quarter turns. WGSL's may be off by 2^-11, and by more beyond pi. Whole turns
+// are dropped in integers, as Payne and Hanek do, since a compiler may reassociate floats.
+fn turned_sine(x: f32, quarters: u32) -> f32 {
+  let bits = magnitude_bits(x);
+  let mantissa = (bits & 0x7fffffu) | 0x800000u;
+  let start = max(bits >> 23u, 118u) - 118u;
+  let carry = u32(f32(mantissa) * f32(turn_bits(start + 32u)) * 0x1p-32f);
+  let turns = mantissa * turn_bits(start) + carry;
+  let small = bits < 0x3f490fdbu;
+  let quadrant = select((turns + 0x20000000u) >> 30u, 0u, small);
+  let t = select(f32(bitcast<i32>(turns - (quadrant << 30u))) * (6.283185307179586 * 0x1p-32), abs(x), small);
+  let s = t * t;
+  let sine = t * (1.0 + s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s / 362880.0))));
+  let cosine = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0 - s / 3628800.0))));
+  let phase = quadrant + quarters;
+  let result = bitcast<u32>(select(sine, cosine, (phase & 1u) == 1u)) ^ ((phase & 2u) << 30u);
+  return select(nan(), bitcast<f32>(result), is_finite(x));
+}
+
+fn float_sin(x: f32) -> f32 {
+  return turned_sine(x, (bitcast<u32>(x) >> 31u) * 2u);
+}
+
+fn float_cos(x: f32) -> f32 {
+  return turned_sine(x, 1u);
+}
+
+// Taylor's series within an eighth of a turn, unfolded by symmetry.
+fn float_atan2(y: f32, x: f32) -> f32 {
+  if (is_nan(x) || is_nan(y)) { return nan(); }
+  let low = min(magnitude_bits(x), magnitude_bits(y));
+  let high = max(magnitude_bits(x), magnitude_bits(y));
+  let slope = select(select(from_bits(low) / from_bits(high), 1.0, low == high), 0.0, low == 0u);
+  let far = slope > 0.41421356;
+  let t = select(slope, (slope - 1.0) / (slope + 1.0), far);
+  let s = t * t;
+  let tail = 1.0 / 9.0 + s * (-1.0 / 11.0 + s * (1.0 / 13.0 - s / 15.0));
+  var angle = t * (1.0 + s * (-1.0 / 3.0 + s * (0.2 + s * (-1.0 / 7.0 + s * tail))));
+  if (far) { angle += 0.7853981634; }
+  if (magnitude_bits(y) > magnitude_bits(x)) { angle = 1.5707963268 - angle; }
+  if (bitcast<i32>(x) < 0) { angle = 3.1415926536 - angle; }
+  return copy_sign(angle, y);
 }
 
 fn float_sqrt(x: f32) -> f32 {
@@ -89,12 +193,24 @@ fn erf(x: f32) -> f32 {
   return select(copy_sign(1.0 - tail * exp(-a * a), x), 1.1283791671 * x * series, a < 0.5 || is_nan(x));
 }
 
+// A power from -31 to 31 by multiplication, so that 10 cubed is exactly 1000.
+fn multiplied(base: f32, power: i32) -> f32 {
+  let first = select(base, 1.0 / base, power < 0);
+  let second = first * first;
+  let fourth = second * second;
+  let eighth = fourth * fourth;
+  let used = (vec4i(abs(power)) & vec4i(1, 2, 4, 8)) != vec4i(0);
+  let factors = select(vec4f(1.0), vec4f(first, second, fourth, eighth), used);
+  return factors.x * factors.y * factors.z * factors.w * select(1.0, eighth * eighth, abs(power) >= 16);
+}
+
 fn float_pow(base: f32, power: f32) -> f32 {
   if (magnitude_bits(power) == 0u || float_eq(base, 1.0)) { return 1.0; }
   if (is_nan(base) || is_nan(power)) { return nan(); }
   let whole = floor(power) == power;
   if (base < 0.0 && !whole && is_finite(base)) { return nan(); }
-  var size = pow(abs(base), power);
+  var size = exp2(float_log2(abs(base)) * power);
+  if (whole && abs(power) < 32.0) { size = multiplied(abs(base), i32(power)); }
   if (base == 0.0 || is_inf(base) || is_inf(power)) {
     size = select(select(0.0, infinity(), (abs(base) > 1.0) == (power > 0.0)), 1.0, abs(base) == 1.0);
   }
@@ -102,16 +218,26 @@ fn float_pow(base: f32, power: f32) -> f32 {
   return select(size, copy_sign(size, base), odd);
 }
 
-// Long division by shifted copies of b. Each subtraction is exact, unlike a - b * trunc(a / b).
+// a * b % m, where b < m < 2^24 and a < 2^25. The f32 quotient is off by a few, so what it leaves is small.
+fn multiply_modulo(a: u32, b: u32, m: u32) -> u32 {
+  return (a * b - u32(f32(a) * f32(b) / f32(m)) * m + 64u * m) % m;
+}
+
+// Exact, unlike a - b * trunc(a / b): a's mantissa times a power of two, modulo b's mantissa.
 fn float_fmod(a: f32, b: f32) -> f32 {
-  if (!is_finite(a) || is_nan(b) || b == 0.0) { return nan(); }
-  var left = abs(a);
-  let divisor = magnitude_bits(b);
-  for (var shift = i32(magnitude_bits(a) >> 23u) - i32(divisor >> 23u); shift >= 0; shift--) {
-    let shifted = bitcast<f32>(divisor + (u32(shift) << 23u));
-    if (left >= shifted) { left -= shifted; }
-  }
-  return copy_sign(left, a);
+  let bits = vec2u(magnitude_bits(a), magnitude_bits(b));
+  if (!is_finite(a) || is_nan(b) || bits.y == 0u) { return nan(); }
+  if (bits.x < bits.y) { return a; }
+  let exponents = max(bits >> vec2u(23u), vec2u(1u));
+  let mantissas = bits - ((exponents - 1u) << vec2u(23u));
+  let gap = exponents.x - exponents.y;
+  let m = mantissas.y;
+  var power = (1u << (gap >> 3u)) % m;
+  power = multiply_modulo(power << ((gap >> 2u) & 1u), power, m);
+  power = multiply_modulo(power << ((gap >> 1u) & 1u), power, m);
+  power = multiply_modulo(power << (gap & 1u), power, m);
+  let left = f32(multiply_modulo(mantissas.x, power, m)) * 0x1p-23f;
+  return copy_sign(left * from_bits(exponents.y << 23u), a);
 }
 
 fn float_remainder(a: f32, b: f32) -> f32 {
@@ -164,15 +290,21 @@ fn divisor(b: i32) -> i32 {
   return b;
 }
 
+// Two rounds of squaring and multiplying, on a result, a square and what is left of the power.
+fn square_twice(state: vec3i) -> vec3i {
+  let square = state.y * state.y;
+  let factor = select(1, state.y, (state.z & 1) != 0) * select(1, square, (state.z & 2) != 0);
+  return vec3i(state.x * factor, square * square, state.z >> 2u);
+}
+
+fn square_eight_times(state: vec3i) -> vec3i {
+  return square_twice(square_twice(square_twice(square_twice(state))));
+}
+
 fn int_pow(base: i32, power: i32) -> i32 {
   if (power < 0) { return select(0, select(1, base, (power & 1) == 1), abs(base) == 1); }
-  var result = 1;
-  var square = base;
-  for (var left = power; left > 0; left /= 2) {
-    if ((left & 1) == 1) { result *= square; }
-    square *= square;
-  }
-  return result;
+  let halfway = square_eight_times(square_eight_times(vec3i(1, base, power)));
+  return square_eight_times(square_eight_times(halfway)).x;
 }
 
 // int64 lives in an i32, so a result that leaves that range fails the call. `estimate` is the same

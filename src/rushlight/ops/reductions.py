@@ -1,0 +1,90 @@
+"""Reductions. Where an op takes a list of axes, an empty or missing list means all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from rushlight import ir
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.ir import Value
+from rushlight.ops.registry import lowers
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _axes(x: Value, dims: Axes) -> list[int]:
+    if dims is None or isinstance(dims, Sequence):
+        return list(dims or range(x.rank))
+    return [int(dims)]
+
+
+def _plain(name: str) -> Callable[..., Value]:
+    def lowering(x: Value, dims: Axes = None, keep: bool = False) -> Value:
+        return ir.reduce(name, x, _axes(x, dims), keep=keep)
+
+    return lowering
+
+
+def _with_position(name: str) -> Callable[..., list[Value]]:
+    def lowering(x: Value, dim: int, keep: bool = False) -> list[Value]:
+        return [ir.reduce(kind, x, [dim], keep=keep) for kind in (name, f"arg{name}")]
+
+    return lowering
+
+
+for _name in ("max", "min"):
+    lowers(f"aten.a{_name}", f"aten.{_name}")(_plain(_name))
+    lowers(f"aten.arg{_name}")(_plain(f"arg{_name}"))
+    lowers(f"aten.{_name}.dim")(_with_position(_name))
+
+
+@lowers("aten.sum.dim_IntList")
+def sum_(x: Value, dims: Axes = None, keep: bool = False, *_: object, dtype: DType) -> Value:
+    return ir.reduce("sum", ir.cast(x, dtype), _axes(x, dims), keep=keep)
+
+
+@lowers("aten.prod.dim_int")
+def prod(x: Value, dims: Axes, keep: bool = False, *_: object, dtype: DType) -> Value:
+    return ir.reduce("prod", ir.cast(x, dtype), _axes(x, dims), keep=keep)
+
+
+@lowers("aten.prod")
+def prod_of_all(x: Value, *_: object, dtype: DType) -> Value:
+    return prod(x, None, dtype=dtype)
+
+
+@lowers("aten.mean.dim")
+def mean(x: Value, dims: Axes = None, keep: bool = False, *_: object) -> Value:
+    return ir.mean(ir.widen(x), _axes(x, dims), keep=keep)
+
+
+@lowers("aten.mean")
+def mean_of_all(x: Value, *_: object) -> Value:
+    return mean(x)
+
+
+@lowers("aten.any", "aten.any.dim", "aten.any.dims")
+def any_(x: Value, dims: Axes = None, keep: bool = False) -> Value:
+    """A count, since it is defined over an empty axis. Here an empty list of axes means none."""
+    axes = dims if isinstance(dims, Sequence) else _axes(x, dims)
+    return ir.reduce("sum", ir.cast(x, DType.BOOL), axes, keep=keep)
+
+
+@lowers("aten.var_mean.correction")
+def var_mean(x: Value, dims: Axes = None, correction: float | None = None, keep: bool = False) -> list[Value]:
+    """In two passes, since the mean of the squares loses everything where the mean is large."""
+    x, axes = ir.widen(x), _axes(x, dims)
+    center = ir.mean(x, axes, keep=True)
+    deviations = x - center
+    squares = ir.reduce("sum", deviations * deviations, axes, keep=keep)
+    count = expr.product(x.shape[axis] for axis in axes) if x.rank else 1
+    freedom = ir.apply("maximum", ir.widen(count) - (1.0 if correction is None else correction), 0)
+    return [squares / freedom, ir.reshape(center, squares.shape)]
+
+
+@lowers("aten.var.correction", "aten.var.dim")
+def var(x: Value, dims: Axes = None, correction: float | None = None, keep: bool = False) -> Value:
+    """`var.dim` passes `unbiased`, which is a correction of 1 or 0."""
+    return var_mean(x, dims, correction, keep)[0]
