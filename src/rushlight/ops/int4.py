@@ -10,9 +10,8 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Constant, Value
-from rushlight.ir.leaves import Fill
-from rushlight.ir.reference import evaluate
-from rushlight.ir.views import layout
+from rushlight.ops.int8 import embedding_byte, with_bias
+from rushlight.ops.quantization import INT8_RANGE, dequantize, quantize, stored_weight
 from rushlight.ops.registry import lowers
 
 
@@ -20,23 +19,52 @@ from rushlight.ops.registry import lowers
 def linear_q4gsw(x: Value, packed: Value, scales: Value, group: int, bias: Value | None = None) -> Value:
     """The exporter pads K to a multiple of 8, and the scales `[K / group, N]` and the bias to one of 4."""
     rows = packed.shape[0]
-    if group < 1 or not expr.provably_le(rows, scales.shape[1]):
+    if group < 1 or scales.rank != 2 or not expr.provably_le(rows, scales.shape[1]):
         raise ShapeError(f"the scales {scales} do not fit the 4-bit weight {packed}")
-    columns = expr.minimum(expr.upper(x.shape[-1]), 2 * packed.shape[1])
     by_row = ir.transpose(ir.narrow(scales, 1, 0, rows))
-    product = ir.linear(x, int4_weight(packed, by_row, group, columns, low_first=True))
-    return product if bias is None else product + ir.narrow(bias, 0, 0, expr.minimum(rows, bias.shape[0]))
+    weight = stored_weight(_codes(packed, x.shape[-1], low_first=True), by_row, group)
+    return with_bias(ir.linear(x, weight), bias, -1)
+
+
+@lowers("et_vk.linear_dq8ca_q4gsw")
+def linear_dq8ca_q4gsw(
+    x: Value,
+    scale: Value,
+    zero: Value,
+    packed: Value,
+    _sums: Value,
+    scales: Value,
+    group: int,
+    bias: Value | None = None,
+) -> Value:
+    """8da4w: each row of `x` is rounded to int8 codes, whose values meet the 4-bit weight."""
+    scale, zero = (ir.reshape(value, (*x.shape[:-1], 1)) for value in (scale, zero))
+    rounded = dequantize(quantize(x, scale, zero, *INT8_RANGE), scale, zero)
+    return linear_q4gsw(rounded, packed, scales, group, bias)
+
+
+@lowers("et_vk.linear_qcs4w")
+def linear_qcs4w(x: Value, packed: Value, scales: Value) -> Value:
+    codes = _codes(packed, x.shape[-1], low_first=False)
+    return ir.linear(x, stored_weight(codes, ir.unsqueeze(scales, 1), expr.upper(codes.shape[1])))
 
 
 @lowers("et_vk.embedding_q4gsw")
 def embedding_q4gsw(
-    packed: Value, scales: Value, group: int, indices: Value, low_first: bool = False
+    packed: Value, scales: Value, _group: int, indices: Value, low_first: bool = False
 ) -> Value:
-    return ir.take(int4_weight(packed, scales, group, 2 * packed.shape[1], low_first=low_first), indices)
+    return embedding_byte(_codes(packed, low_first=low_first), scales, None, -8, 7, indices)
 
 
-def int4_weight(packed: Value, scales: Value, group: int, columns: Size, *, low_first: bool) -> Value:
-    """A weight from bytes `[N, K / 2]` and scales `[N, K / group]`. `low_first` is the nibbles' order."""
+@lowers("quantized_decomposed.embedding_4bit", "quantized_decomposed.embedding_4bit.dtype")
+def embedding_4bit(
+    packed: Value, scales: Value, zeros: Value | None, low: int, high: int, indices: Value, *_: object
+) -> Value:
+    return embedding_byte(_codes(packed, low_first=False), scales, zeros, low, high, indices)
+
+
+def _codes(packed: Value, columns: Size | None = None, *, low_first: bool) -> Value:
+    """The codes in bytes `[N, K / 2]`, less any padding after `columns`. `low_first` is the nibbles' order."""
     stored = packed.op
     if not isinstance(stored, Constant) or packed.dtype.bits != 8 or packed.rank != 2:
         raise UnsupportedError(f"a 4-bit weight must be a constant matrix of bytes, not {packed}")
@@ -45,16 +73,6 @@ def int4_weight(packed: Value, scales: Value, group: int, columns: Size, *, low_
         data = stored.read().view(np.uint8)
         return data if low_first else (data >> 4) | (data << 4)
 
-    key = stored.key if low_first else f"{stored.key} swapped"
-    codes = Constant(key, (stored.shape[0], 2 * stored.shape[1]), DType.I4, read)()
-    return ir.dequantize(ir.narrow(codes, 1, 0, columns), _compact(scales), group)
-
-
-def _compact(scales: Value) -> Value:
-    """Constant scales in row-major order, as f16 if that loses nothing."""
-    if not isinstance(layout(scales)[0].op, Constant | Fill):
-        raise UnsupportedError("the scales of a 4-bit weight must be constants")
-    [exact] = evaluate([scales], {}, expr.upper)
-    with np.errstate(over="ignore"):
-        halves = exact.astype(np.float16)
-    return ir.constant(halves if np.array_equal(halves, exact) else np.ascontiguousarray(exact))
+    key, width = stored.key if low_first else f"{stored.key} swapped", 2 * stored.shape[1]
+    codes = Constant(key, (stored.shape[0], width), DType.I4, read)()
+    return codes if columns is None else ir.narrow(codes, 1, 0, min(expr.upper(columns), width))
