@@ -1,0 +1,57 @@
+"""Choosing a token from its scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType
+from rushlight.ir.graph import Live, Primitive, Type, Value
+
+
+@dataclass(frozen=True)
+class Choose(Primitive):
+    """The place of the first highest of `scores [V]`, as `[1]`; or -1 if that score is NaN or infinite.
+
+    A second operand makes it a draw from the scores' softmax. It holds the temperature, top-k (0 for all),
+    top-p, min-p, and two random integers below 2^24. A cut keeps whatever ties with its last token.
+
+    The draw is the highest score after Gumbel noise. Unlike a walk along the cumulative distribution, that
+    seldom changes when scores are rounded differently, so a seed survives a change of route.
+    """
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type((1,), DType.I64)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        scores = arrays[0].astype(np.float64)
+        if not np.isfinite(scores.max()):
+            return np.array([-1])
+        for temperature, top_k, top_p, min_p, *seeds in arrays[1:]:
+            scores = (scores - scores.max()) / temperature
+            kept = scores >= _lowest_kept(scores, int(top_k), top_p)
+            kept &= np.exp(scores) >= min_p
+            scores = np.where(kept, scores + _gumbel(len(scores), *map(int, seeds)), -np.inf)
+        return np.array([scores.argmax()])
+
+
+def _lowest_kept(scores: Array, top_k: int, top_p: float) -> float:
+    ranked = np.sort(scores)[::-1]
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[top_k - 1]]
+    mass = np.cumsum(np.exp(ranked))
+    return float(ranked[np.searchsorted(mass, top_p * mass[-1]) if top_p < 1 else -1])
+
+
+def _gumbel(count: int, first: int, second: int) -> Array:
+    keys = _scramble(np.array([first, second], np.uint32))
+    bits = _scramble(_scramble(np.arange(count, dtype=np.uint32) + keys[0]) ^ keys[1])
+    return np.asarray(-np.log(-np.log1p(-(bits + 0.5) / 2**32)))
+
+
+def _scramble(bits: Array) -> Array:
+    """MurmurHash3's finalising constants."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return np.asarray(bits ^ (bits >> 16))
