@@ -18,7 +18,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from benchmarks.shapes import SHAPES, Config
+from rushlight.frontends.hf.random_weights import SHAPES
+
+Config = dict[str, Any]
 
 PREFILL_LENGTHS = (512, 2048)
 DECODE_DEPTHS = (128, 512, 2048, 8192)

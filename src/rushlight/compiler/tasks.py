@@ -85,7 +85,7 @@ class Generator:
             routes, declined = choose_routes(task)
             if not routes:
                 raise UnsupportedError(f"no kernel takes {main.op}: {'; '.join(d.reason for d in declined)}")
-            self._known[key] = [(route, route.build()) for route in routes], declined
+            self._known[key] = [(route, list(route.build())) for route in routes], declined
         name = type(anchor.op).__name__ if anchor else "Map"
         return Lowered(name, *self._known[key], reads, writes)
 

@@ -17,8 +17,9 @@ import jinja2
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Expr, Shape, Size
+from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Value
-from rushlight.ir.views import View, dense_strides
+from rushlight.ir.views import View, dense_strides, layout
 from rushlight.kernels import prelude, scalars
 from rushlight.kernels.bindings import WORDS, Bindings
 from rushlight.kernels.elements import Body, ravel, spell
@@ -63,21 +64,35 @@ class Kernel:
             self._define(name, value.rank, [f"return {_gather(kind, calls)};"], _run_type(kind, run))
             return
         body = self._body()
-        coordinates, inside = [], []
-        for axis, (extent, ragged) in enumerate(_axes(value.shape, run, tile)):
-            given = f"c{axis}"
-            if ragged:
-                inside.append(f"{given} < {body.size(extent)}")
-                given = body.let(f"min({given}, {body.size(extent - 1)})")
-            coordinates.append(expr.index(given, extent))
-        start = _position(coordinates, dense_strides(value.shape), run)
+        start, within = _locate(body, value.shape, dense_strides(value.shape), run, tile)
         elements = [body.element(value, start + lane) for lane in range(run)]
-        if inside:
-            within, zero = body.let(" && ".join(inside)), scalars.literal(0, value.dtype)
-            elements = [f"select({zero}, {element}, {within})" for element in elements]
-        self._define(
-            name, value.rank, [*body.lines, f"return {_gather(kind, elements)};"], _run_type(kind, run)
-        )
+        if within:
+            elements = [f"select({scalars.literal(0, value.dtype)}, {x}, {within})" for x in elements]
+        lines = [*body.lines, f"return {_gather(kind, elements)};"]
+        self._define(name, value.rank, lines, _run_type(kind, run))
+
+    def half_reader(self, name: str, value: Value, *, tile: Sequence[int | None]) -> None:
+        """A reader of runs of 8 that gives them as f16, packed into a `vec4u`."""
+        base, view = layout(value)
+        while is_map(base, "cast") and base.dtype.bits >= base.inputs[0].dtype.bits:
+            base, view = layout(view.rebuild(base.inputs[0])[0])
+        aligned = all(expr.divides(8, size) for size in (view.offset, view.shape[-1], *view.strides[:-1]))
+        if (
+            isinstance(base.op, Stored)
+            and base.op.storage is Storage.F16
+            and aligned
+            and view.strides[-1] == 1
+        ):
+            body = self._body()
+            start, within = _locate(body, view.shape, view.strides, 8, tile)
+            words = f"{self._bindings.loader(base.op, 4)}({body.size((view.offset + start) // 8)})"
+            lines = [*body.lines, f"return select(vec4u(), {words}, {within or 'true'});"]
+        else:
+            self.reader(f"{name}_floats", value, run=8, tile=tile)
+            pairs = ", ".join(f"pack2x16float(x[{i}].{pair})" for i in range(2) for pair in ("xy", "zw"))
+            coordinates = ", ".join(f"c{axis}" for axis in range(value.rank))
+            lines = [f"let x = {name}_floats({coordinates});", f"return vec4u({pairs});"]
+        self._define(name, value.rank, lines, "vec4u")
 
     def raw_reader(self, name: str, stored: Stored, words: int) -> None:
         """A function that gives a buffer's words as they are, `words` at a time."""
@@ -184,6 +199,20 @@ def _axes(shape: Shape, run: int, tile: Sequence[int | None]) -> list[tuple[Size
     steps = tile or [1] * len(shape)
     ragged = [step is None or not expr.divides(step, size) for step, size in zip(steps, shape, strict=True)]
     return list(zip(extents, ragged, strict=True))
+
+
+def _locate(
+    body: Body, shape: Shape, strides: Shape, run: int, tile: Sequence[int | None]
+) -> tuple[Size, str | None]:
+    """Where a reader's coordinates lead once clamped, and the name of whether they were within bounds."""
+    coordinates, inside = [], []
+    for axis, (extent, ragged) in enumerate(_axes(shape, run, tile)):
+        given = f"c{axis}"
+        if ragged:
+            inside.append(f"{given} < {body.size(extent)}")
+            given = body.let(f"min({given}, {body.size(extent - 1)})")
+        coordinates.append(expr.index(given, extent))
+    return _position(coordinates, strides, run), body.let(" && ".join(inside)) if inside else None
 
 
 def _position(coordinates: Sequence[Size], strides: Shape, run: int) -> Size:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape, Size
 from rushlight.ir.graph import Node, Primitive, Type, Value
@@ -68,7 +67,7 @@ class Route:
     """One way to run a task, for calls in which `when` is not negative."""
 
     name: str
-    build: Callable[[], Sequence[Launch]]
+    build: Callable[[], Iterable[Launch]]
     """Called only if some call could take this route."""
     when: Size = 0
 
@@ -82,7 +81,3 @@ class Declined:
 def at_most(size: Size, limit: Size) -> Size:
     """The route condition `size <= limit`."""
     return limit - size
-
-
-def both(a: Size, b: Size) -> Size:
-    return expr.minimum(a, b)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rushlight.core.dtypes import DType
+from rushlight.ir.attention import Attention
 from rushlight.ir.elementwise import cast
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant
@@ -15,6 +16,9 @@ from rushlight.passes import weights
 def halve_products(graph: Graph) -> Graph:
     replacements: dict[Value, Value] = {}
     for node in graph.nodes():
+        if isinstance(node.op, Attention):
+            q, k, v, *mask = node.inputs
+            replacements[node.outputs[0]] = node.op(q, _halved(k), _halved(v), *mask)
         if not isinstance(node.op, Linear | Matmul) or isinstance(node.inputs[1].op, Dequantize):
             continue
         a, b, *rest = node.inputs

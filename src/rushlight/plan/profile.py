@@ -27,8 +27,10 @@ class Profile:
     grid: int = 65535
     f16: bool = False
     subgroups: bool = False
+    matrix_size: int = 0
+    """The side of the square f16 matrices that a subgroup multiplies into f32, or 0 if it cannot."""
     matrix_lanes: int = 0
-    """The width of a subgroup that multiplies 16x16 f16 matrices into f32, or 0 if there is none."""
+    """That subgroup's fixed width."""
     software: bool = False
     """Whether the adapter is a CPU, where barriers are dear."""
 
@@ -39,6 +41,17 @@ class Profile:
     def limits(self) -> dict[str, int]:
         return {name: getattr(self, field) for name, field in LIMITS.items()}
 
+    def meets(self, other: Profile) -> bool:
+        """Whether a device with this profile can run, and suits, a plan that was compiled for `other`."""
+        return (
+            all(self.limits[name] >= needed for name, needed in other.limits.items())
+            and self.f16 >= other.f16
+            and self.subgroups >= other.subgroups
+            and self.software >= other.software
+            and (other.matrix_size, other.matrix_lanes) in ((0, 0), (self.matrix_size, self.matrix_lanes))
+        )
+
 
 BASELINE = Profile()
 FAST = Profile("fast", invocations=256, f16=True, subgroups=True)
+SOFTWARE = Profile("software", software=True)

@@ -74,12 +74,19 @@ class RawCommands:
         self._device, self._queue, self._poll = device._internal, device.queue._internal, device._poll
         self._tickets = itertools.count(1)
         statuses: dict[int, int] = {}
-        self._statuses = statuses
+        interrupts: list[BaseException] = []
+        self._statuses, self._interrupts = statuses, interrupts
 
         def mapped(status: int, _message: Any, ticket: Any, _: Any) -> None:
             statuses[int(bindings.ffi.cast("uintptr_t", ticket))] = status
 
-        self._callback = self._ffi.callback("WGPUBufferMapCallback", mapped)
+        def interrupted(_kind: type, error: BaseException, traceback: Any) -> None:
+            """Ctrl-C during a poll surfaces in the callback, where cffi would swallow it and the status."""
+            arguments = traceback.tb_frame.f_locals
+            mapped(arguments["status"], None, arguments["ticket"], None)
+            interrupts.append(error)
+
+        self._callback = self._ffi.callback("WGPUBufferMapCallback", mapped, onerror=interrupted)
         _CALLBACKS.append(self._callback)
 
     def write(self, buffer: Any, offset: int, data: Array) -> None:
@@ -130,6 +137,8 @@ class RawCommands:
         def check() -> bytearray | None:
             if ticket not in self._statuses:
                 self._poll()
+            if self._interrupts:
+                raise self._interrupts.pop()
             if (status := self._statuses.pop(ticket, None)) is None:
                 return None
             if status != lib.WGPUMapAsyncStatus_Success:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, InputError
-from rushlight.plan.schema import FAULTS, Method, Plan, Port, Role, Weights
+from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import Storage, decode, encode
 from rushlight.runtime.calls import Fed, check_inputs, choose_dispatches
 from rushlight.runtime.commands import Copy, Launch, Reading
@@ -44,7 +44,7 @@ class Executable:
         self.plan = plan
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
         self._owned: list[Any] = []
-        self._free = weakref.finalize(self, gpu.destroy_buffers, self._owned)
+        self._free = weakref.finalize(self, gpu.abandon_buffers, self._owned)
         self._free.atexit = False
         self._idle_staging: defaultdict[int, list[Any]] = defaultdict(list)
         try:
@@ -61,23 +61,21 @@ class Executable:
             symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
             self.symbols = self._create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
             pipelines = gpu.pipelines(plan.shaders)
-            self.bound = {name: self._bind(method, pipelines) for name, method in plan.methods.items()}
+            self._bound = {name: self._bind(method, pipelines) for name, method in plan.methods.items()}
         for buffer, handle in zip(plan.buffers, self.buffers, strict=True):
             if buffer.key is not None:
                 data = weights[buffer.key]()  # Slow for a checkpoint, so other threads keep the device.
                 with gpu.in_use():
                     gpu.upload(handle, data)
 
-    def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[tuple[Any, Any]]:
-        return [
-            (
-                pipelines[d.shader],
-                self.gpu.bind(
-                    self.plan.shaders[d.shader], [self.symbols, *(self.buffers[b] for b in d.buffers)]
-                ),
-            )
-            for d in method.dispatches
-        ]
+    def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[Launch]:
+        """A launch for each dispatch, with registers where its grid will be."""
+        launches = []
+        for dispatch in method.dispatches:
+            buffers = [self.symbols, *(self.buffers[buffer] for buffer in dispatch.buffers)]
+            bind_group = self.gpu.bind(self.plan.shaders[dispatch.shader], buffers)
+            launches.append((pipelines[dispatch.shader], bind_group, *dispatch.grid))
+        return launches
 
     def _create(self, size: int, usage: str) -> Any:
         self._owned.append(self.gpu.create_buffer(size, usage))
@@ -91,8 +89,9 @@ class Executable:
             yield
 
     def close(self) -> None:
-        self._free()
-        self.bound = {}
+        self._free.detach()
+        self.gpu.destroy_buffers(self._owned)
+        self._bound = {}
 
     def reset(self) -> None:
         """Put the state back to its start."""
@@ -132,7 +131,7 @@ class Executable:
             fetched[method.fault] = self.plan.buffers[method.fault].size
         with self.in_use():
             staging = {buffer: self._staging(buffer) for buffer in fetched}
-            self.write_inputs(method, inputs, registers)
+            self._write_inputs(method, inputs, registers)
             copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
             copies += [
                 Copy(
@@ -148,7 +147,7 @@ class Executable:
             }
         return Pending(self, method, registers, chosen, frozenset(read), readings)
 
-    def write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
+    def _write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
         pairs = zip(method.inputs, inputs, strict=True)
         encoded = [(port, encode(given, port.storage)) for port, given in pairs if not isinstance(given, Fed)]
         for port, data in encoded:
@@ -156,22 +155,25 @@ class Executable:
         if method.symbols:
             self.gpu.commands.write(self.symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
         if method.fault is not None:
-            self.gpu.commands.write(self.buffers[method.fault], 0, np.zeros(len(FAULTS), np.int32))
+            self.gpu.commands.write(self.buffers[method.fault], 0, np.zeros(len(self.plan.faults), np.int32))
 
     def _record(
         self, name: str, registers: Sequence[int], chosen: Sequence[tuple[int, str]], copies: Sequence[Copy]
     ) -> None:
-        dispatches, bound = self.plan.methods[name].dispatches, self.bound[name]
+        dispatches = self.plan.methods[name].dispatches
         launches: list[Launch] = []
         flops = 0
         for position, _ in chosen:
             if flops > self.gpu.flops_per_submission:
                 self.gpu.submit(launches, [])
                 launches, flops = [], 0
-            dispatch = dispatches[position]
-            launches.append((*bound[position], registers[dispatch.grid[0]], registers[dispatch.grid[1]]))
-            flops += registers[dispatch.flops]
+            launches.append(self.launch(name, position, registers))
+            flops += registers[dispatches[position].flops]
         self.gpu.submit(launches, copies)
+
+    def launch(self, name: str, position: int, registers: Sequence[int]) -> Launch:
+        pipeline, bind_group, x, y = self._bound[name][position]
+        return pipeline, bind_group, registers[x], registers[y]
 
     def _staging(self, buffer: int) -> Any:
         idle = self._idle_staging[buffer]
@@ -208,7 +210,7 @@ class Pending:
         data = {buffer: self.executable.collect(buffer, *pair) for buffer, pair in self.readings.items()}
         if self.method.fault is not None:
             for message, raised in zip(
-                FAULTS.values(), memoryview(data[self.method.fault]).cast("i"), strict=False
+                self.executable.plan.faults, memoryview(data[self.method.fault]).cast("i"), strict=False
             ):
                 if raised:
                     raise InputError(message)

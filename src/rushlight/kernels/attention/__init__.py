@@ -9,6 +9,7 @@ from rushlight.core import expr
 from rushlight.kernels.attention import decode, prefill
 from rushlight.kernels.attention.heads import Heads
 from rushlight.kernels.attention.serial import serial
+from rushlight.kernels.attention.tensor_cores import on_tensor_cores
 from rushlight.kernels.task import Declined, Route, Task, at_most
 
 _WIDEST_HEAD = 256
@@ -24,6 +25,7 @@ def attention_routes(task: Task) -> Iterator[Route | Declined]:
         yield Declined("attention", f"a head has more than {_WIDEST_HEAD} channels")
     elif not task.profile.software:
         yield decode.decode(heads)
+        yield on_tensor_cores(heads)
         yield prefill.prefill(heads)
     elif expr.upper(heads.keys) > _MOST_SOFTWARE_KEYS:
         yield Declined("attention", f"there may be more than {_MOST_SOFTWARE_KEYS} keys")

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from rushlight.core import expr
 from rushlight.kernels.matmul.gemm import tiled
-from rushlight.kernels.matmul.gemv import few_rows, gemv
+from rushlight.kernels.matmul.gemv import few_rows, one_row
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.matmul.registers import in_registers
+from rushlight.kernels.matmul.tensor_cores import on_tensor_cores
 from rushlight.kernels.task import Declined, Route, Task
 
 # Beyond this, a thread's loop would pass the 65,535 iterations at which Debian 12's lavapipe stops.
@@ -18,8 +19,9 @@ _LONGEST_SOFTWARE_SUM = 1 << 17
 def matmul_routes(task: Task) -> Iterator[Route | Declined]:
     product = Product.of(task)
     if not task.profile.software:
-        yield gemv(product)
+        yield one_row(product)
         yield few_rows(product)
+        yield from on_tensor_cores(product)
         yield from tiled(product)
     elif expr.upper(product.k) <= _LONGEST_SOFTWARE_SUM:
         yield from in_registers(product)

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from rushlight.core import expr
-from rushlight.core.expr import Size
-from rushlight.ir.graph import Value
-from rushlight.ir.views import layout, transpose
+from rushlight.ir.views import transpose
 from rushlight.kernels.builder import Kernel
-from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.matmul.product import Product, runs_along_k
 from rushlight.kernels.task import Declined, Launch, Route, at_most
 
 
@@ -33,9 +31,6 @@ class Tile:
     def nbytes(self) -> int:
         return 4 * self.step * (self.m + self.n)
 
-    def count(self, product: Product) -> tuple[Size, Size]:
-        return expr.ceildiv(product.m, self.m), expr.ceildiv(product.n, self.n // product.halves)
-
 
 # Largest first. A larger tile does more with each load, but leaves a small product too few workgroups.
 TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8), Tile(32, 32, 32, 4, 8)]
@@ -46,20 +41,15 @@ def tiled(product: Product) -> Iterator[Route | Declined]:
     profile = product.task.profile
     for tile in TILES:
         name = product.kernel_name(f"gemm_{tile.m}x{tile.n}")
-        groups = product.batch * expr.product(tile.count(product))
+        groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
         if tile.threads > profile.invocations or tile.nbytes > profile.workgroup_bytes:
             yield Declined(name, "the tile exceeds the device's workgroup limits")
         elif tile is TILES[-1]:
             yield Route(name, partial(_launches, name, product, tile))
-        elif 2 * expr.upper(product.m) <= tile.m or 2 * expr.upper(product.n) * product.halves <= tile.n:
+        elif product.wastes_half(tile.m, tile.n):
             yield Declined(name, "half of each tile would be empty")
         else:
             yield Route(name, partial(_launches, name, product, tile), at_most(ENOUGH_GROUPS, groups))
-
-
-def runs_along_k(operand: Value) -> bool:
-    """Whether to load an operand along K, or else along its rows, which then lie side by side."""
-    return layout(operand)[1].strides[1] != 1
 
 
 def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
@@ -72,7 +62,7 @@ def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
         else:
             kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, rows))
     kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
-    tiles_m, tiles_n = tile.count(product)
+    tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     launch = kernel.launch(
         "gemm",
         threads=tile.threads,

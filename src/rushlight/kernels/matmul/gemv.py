@@ -27,7 +27,7 @@ class Split:
     """The most 16-byte loads that a thread keeps in flight for each row."""
 
 
-def gemv(product: Product) -> Route | Declined:
+def one_row(product: Product) -> Route | Declined:
     return _route(product, "gemv", tokens=1, most=1)
 
 

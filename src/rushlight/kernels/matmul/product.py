@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape, Size
-from rushlight.ir.elementwise import cast
+from rushlight.ir.elementwise import cast, is_map
 from rushlight.ir.graph import Value
 from rushlight.ir.matmul import Dequantize, Linear
 from rushlight.ir.reductions import Norm
-from rushlight.ir.views import reshape, select, unreshaped, unsqueeze
+from rushlight.ir.views import layout, reshape, select, unreshaped, unsqueeze
 from rushlight.kernels import rows, scalars
 from rushlight.kernels.task import Launch, Stored, Task
 from rushlight.plan.storage import Storage
+
+
+class PackedInt4(NamedTuple):
+    codes: Stored
+    scales: Value
+    group: int
 
 
 @dataclass(frozen=True)
@@ -85,11 +92,16 @@ class Product:
             weight = weight.inputs[0]
         return weight.op.storage if isinstance(weight.op, Stored) else Storage.F32
 
+    @property
+    def is_half(self) -> bool:
+        """Whether both operands are f16 already, so that tensor cores round nothing."""
+        return all(x.dtype is DType.F16 for x in self.task.node.inputs[:2])
+
     def kernel_name(self, algorithm: str) -> str:
         storage = self.weight_storage
         return f"{storage.replace('float', 'f')}_{algorithm}"
 
-    def packed_int4(self, block: int) -> tuple[Stored, Value, int] | None:
+    def packed_int4(self, block: int) -> PackedInt4 | None:
         """The codes, scales and group of an int4 weight in which each `block` of a row has one scale."""
         if (weight := self.quantized) is None:
             return None
@@ -98,7 +110,14 @@ class Product:
         whole = weight.op.group % block == 0 and expr.divides(block, self.k)
         if not (whole and isinstance(codes.op, Stored) and codes.op.storage is Storage.I4):
             return None
-        return codes.op, reshape(scales, (self.halves, self.n, scales.shape[1])), weight.op.group
+        return PackedInt4(codes.op, reshape(scales, (self.halves, self.n, scales.shape[1])), weight.op.group)
+
+    def tiles(self, rows: int, weight_rows: int) -> tuple[Size, Size]:
+        """How many tiles cover the result, down and across. A gated tile takes its rows from both halves."""
+        return expr.ceildiv(self.m, rows), expr.ceildiv(self.n, weight_rows // self.halves)
+
+    def wastes_half(self, rows: int, weight_rows: int) -> bool:
+        return 2 * expr.upper(self.m) <= rows or 2 * expr.upper(self.n) * self.halves <= weight_rows
 
     def normed_first(self) -> tuple[list[Launch], Product]:
         """A dispatch for the norm, if there is one, and the product that remains."""
@@ -108,3 +127,11 @@ class Product:
             Norm(self.eps, center=False)(select(self.a, 0, 0), self.gain), "normed"
         )
         return [rows.rescale(task)], replace(self, a=unsqueeze(normed, 0), gain=None)
+
+
+def runs_along_k(operand: Value) -> bool:
+    """Whether to load an operand along K, or else along its rows, which then lie side by side."""
+    base, view = layout(operand)
+    while is_map(base, "cast") and view.is_dense and base.shape == view.shape:
+        base, view = layout(base.inputs[0])
+    return view.strides[1] != 1

@@ -1,0 +1,68 @@
+"""Attention for many queries on tensor cores, where the keys and values are f16 already."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.kernels import subgroup_matrices
+from rushlight.kernels.attention.heads import Heads
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.task import Declined, Launch, Route
+
+NAME = "attention_tensor"
+TEAMS = 4
+# The most keys in a tile that fit the device are taken.
+TILE_KEYS = (64, 32, 16)
+
+
+def on_tensor_cores(heads: Heads) -> Route | Declined:
+    profile = heads.task.profile
+    if not profile.matrix_size:
+        return Declined(NAME, subgroup_matrices.ABSENT)
+    if any(x.dtype is not DType.F16 for x in heads.task.node.inputs[1:3]):
+        return Declined(NAME, "the keys and values are f32")
+    rows, width = TEAMS * profile.matrix_size, max(_runs(heads))
+    for keys in TILE_KEYS:
+        vectors = max(2 * keys, rows) * (width + 1) + rows * (keys // 4 + keys // 8 + 2) + 1
+        if 16 * vectors <= profile.workgroup_bytes and TEAMS * profile.matrix_lanes <= profile.invocations:
+            return Route(NAME, partial(_launches, heads, keys))
+    return Declined(NAME, "a head is too wide for the device's workgroup memory")
+
+
+def _runs(heads: Heads) -> list[int]:
+    """Runs of 8 channels in a key and in a value, padded to whole matrices."""
+    size = heads.task.profile.matrix_size
+    return [-(-channels // size) * size // 8 for channels in (heads.channels, heads.value_channels)]
+
+
+def _launches(heads: Heads, keys: int) -> list[Launch]:
+    profile = heads.task.profile
+    size, rows = profile.matrix_size, TEAMS * profile.matrix_size
+    kernel = Kernel(NAME, heads.task)
+    q, k, v, *mask = heads.task.node.inputs
+    kernel.reader("load_q", q, run=8, tile=(1, None, 1, size))
+    kernel.half_reader("load_k", k, tile=(1, None, 1, size))
+    kernel.half_reader("load_v", v, tile=(1, None, 1, size))
+    if mask:
+        kernel.reader("load_mask", mask[0], run=4, tile=(1, 1, None, keys))
+    kernel.writer("store", run=4, tile=(1, None, 1, keys))
+    tiles = expr.ceildiv(heads.queries * heads.sharing, rows)
+    runs, value_runs = _runs(heads)
+    launch = kernel.launch(
+        "attention_tensor",
+        threads=TEAMS * profile.matrix_lanes,
+        groups=heads.batch * heads.key_heads * tiles,
+        flops=heads.flops,
+        enables=subgroup_matrices.ENABLES,
+        size=size,
+        lanes=profile.matrix_lanes,
+        tiles=tiles,
+        tile_rows=rows,
+        tile_keys=keys,
+        runs=runs,
+        value_runs=value_runs,
+        **heads.constants,
+    )
+    return [launch]

@@ -1,0 +1,130 @@
+"""Tiled products on tensor cores: f16 operands, summed in f32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rushlight.core import expr
+from rushlight.core.dtypes import DType
+from rushlight.ir.graph import Value
+from rushlight.ir.views import transpose
+from rushlight.kernels import subgroup_matrices
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.matmul.product import Product, runs_along_k
+from rushlight.kernels.task import Declined, Launch, Route, at_most, scratch
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A workgroup's share of the result, and how many subgroups divide it down and across."""
+
+    m: int
+    n: int
+    step: int
+    teams_m: int
+    teams_n: int
+
+    def nbytes(self, matrix_size: int) -> int:
+        staged = sum(2 * (rows * self.step + 8 * max(rows, self.step)) for rows in (self.m, self.n))
+        return staged + self.teams_m * self.teams_n * matrix_size * (8 * matrix_size + 16)
+
+
+# Largest first.
+TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 64, 64, 2, 2)]
+ENOUGH_GROUPS = 128
+
+
+def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
+    profile = product.task.profile
+    name = product.kernel_name("tensor_gemm")
+    if not profile.matrix_size:
+        yield Declined(name, subgroup_matrices.ABSENT)
+    elif product.quantized is None and not product.is_half:
+        yield Declined(name, 'the operands are f32; precision="f16" would allow it')
+    elif product.quantized is not None and (product.batch != 1 or not expr.divides(8, product.k)):
+        yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
+    else:
+        for tile in TILES:
+            name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
+            threads = tile.teams_m * tile.teams_n * profile.matrix_lanes
+            groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
+            when = 0 if tile is TILES[-1] else at_most(ENOUGH_GROUPS, groups)
+            if threads > profile.invocations or tile.nbytes(profile.matrix_size) > profile.workgroup_bytes:
+                yield Declined(name, "the tile exceeds the device's workgroup limits")
+            elif tile is not TILES[-1] and product.wastes_half(tile.m, tile.n):
+                yield Declined(name, "half of each tile would be empty")
+            else:
+                yield Route(name, partial(_launches, name, product, tile), when)
+
+
+def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
+    profile = product.task.profile
+    kernel = Kernel(name, product.task)
+    columns = tile.n // product.halves
+    packed = product.packed_int4(32)
+    if product.quantized is not None:
+        launch, product, factors = _halve_rows(product, interleave=packed is not None)
+        kernel.reader("load_factor", factors, tile=(tile.m,))
+        yield launch
+    for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
+        if packed and operand is product.b:
+            kernel.raw_reader("load_codes", packed.codes, 4)
+            kernel.reader(
+                "load_scale",
+                packed.scales,
+                tile=(1, columns, 1 if expr.divides(tile.step, product.k) else None),
+            )
+        elif runs_along_k(operand):
+            kernel.half_reader(reader, operand, tile=(1, rows, tile.step))
+        else:
+            kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, rows))
+    kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
+    tiles_m, tiles_n = product.tiles(tile.m, tile.n)
+    yield kernel.launch(
+        "gemm_tensor",
+        threads=tile.teams_m * tile.teams_n * profile.matrix_lanes,
+        groups=product.batch * tiles_m * tiles_n,
+        flops=product.flops,
+        enables=subgroup_matrices.ENABLES,
+        size=profile.matrix_size,
+        lanes=profile.matrix_lanes,
+        tile_m=tile.m,
+        tile_n=tile.n,
+        step=tile.step,
+        teams_m=tile.teams_m,
+        tiles_m=tiles_m,
+        tiles_n=tiles_n,
+        steps=expr.ceildiv(product.k, tile.step),
+        halves=product.halves,
+        a_along_k=runs_along_k(product.a),
+        b_along_k=runs_along_k(product.b),
+        packed=packed is not None,
+        blocks_per_scale=packed and packed.group // 32,
+        scaled=product.quantized is not None,
+        n=product.n,
+        k=product.k,
+    )
+
+
+def _halve_rows(product: Product, *, interleave: bool) -> tuple[Launch, Product, Value]:
+    """A dispatch that norms and rounds the activations; the product that remains; and each row's factor."""
+    kernel = Kernel("halve_rows", product.task)
+    halves, factors = scratch("halves", product.a.shape, DType.F16), scratch("factors", (product.m,))
+    kernel.reader("load", product.a, run=8)
+    if product.gain is not None:
+        kernel.reader("load_gain", product.gain, run=8)
+    kernel.writer("store_factor", factors)
+    launch = kernel.launch(
+        "halve_rows",
+        threads=kernel.threads(max(32, min(256, expr.upper(product.k) // 16))),
+        groups=product.m,
+        flops=product.m * product.k,
+        halves=kernel.raw_array(halves, "vec4u"),
+        runs=product.k // 8,
+        k=product.k,
+        eps=product.eps_literal,
+        interleave=interleave,
+    )
+    return launch, replace(product, a=halves(), gain=None), factors()

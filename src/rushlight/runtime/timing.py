@@ -1,0 +1,73 @@
+"""GPU time for each dispatch of a call, from timestamp queries."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rushlight.core.dtypes import Array
+from rushlight.core.errors import DeviceError
+from rushlight.runtime.commands import Launch
+from rushlight.runtime.executor import Executable
+
+_MOST_PASSES = 2048  # A query set holds 4,096 timestamps.
+
+
+@dataclass(frozen=True)
+class Timing:
+    kernel: str
+    route: str
+    shader: int
+    seconds: float
+    flops: int
+    traffic: int
+
+
+def time_call(
+    executable: Executable,
+    name: str,
+    inputs: Sequence[Array],
+    outputs: Collection[int] | None = None,
+    repeats: int = 5,
+) -> list[Timing]:
+    """The median time of each dispatch that the call runs. Every repeat writes the program's state again.
+
+    Each dispatch gets a compute pass of its own, so the sum is a little more than the call really takes.
+    """
+    if "timestamp-query" not in executable.gpu.handle.features:
+        raise DeviceError(f"{executable.gpu.adapter.name} has no timestamp queries, which profiling needs")
+    pending = executable.submit(name, inputs, outputs)  # It leaves the inputs and sizes on the device.
+    pending.result()
+    registers, dispatches = pending.registers, [pending.method.dispatches[i] for i, _ in pending.chosen]
+    launches = [executable.launch(name, position, registers) for position, _ in pending.chosen]
+    with executable.in_use():
+        runs = [_measure(executable.gpu.handle, launches) for _ in range(repeats)]
+    return [
+        Timing(ran.kernel, ran.route, d.shader, float(seconds), registers[d.flops], registers[d.traffic])
+        for ran, d, seconds in zip(pending.run.dispatches, dispatches, np.median(runs, axis=0), strict=True)
+    ]
+
+
+def _measure(device: Any, launches: Sequence[Launch]) -> list[float]:
+    seconds: list[float] = []
+    for first in range(0, len(launches), _MOST_PASSES):
+        batch = launches[first : first + _MOST_PASSES]
+        queries = device.create_query_set(type="timestamp", count=2 * len(batch))
+        stamps = device.create_buffer(size=16 * len(batch), usage="QUERY_RESOLVE|COPY_SRC")
+        encoder = device.create_command_encoder()
+        for i, (pipeline, bind_group, x, y) in enumerate(batch):
+            ends = {"beginning_of_pass_write_index": 2 * i, "end_of_pass_write_index": 2 * i + 1}
+            compute = encoder.begin_compute_pass(timestamp_writes={"query_set": queries, **ends})
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(x, y)
+            compute.end()
+        encoder.resolve_query_set(queries, 0, 2 * len(batch), stamps, 0)
+        device.queue.submit([encoder.finish()])
+        nanoseconds = np.frombuffer(device.queue.read_buffer(stamps), np.int64)
+        seconds += list(np.maximum(nanoseconds[1::2] - nanoseconds[0::2], 0) * 1e-9)
+        stamps.destroy()
+    return seconds

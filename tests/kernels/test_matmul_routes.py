@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+
+from rushlight import ir
+from rushlight.core.dtypes import DType
+from tests.support.graphs import Loaded, dim, graph_of, has_tensor_cores, open_device, randn, weight
+
+needs_tensor_cores = pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
+F16_OPERANDS = 2e-3
+
+
+def plain(kind, n, k, **options):
+    return lambda x: ir.linear(x, weight(kind, n, k, **options)) + ir.constant(randn(n))
+
+
+def normed_swiglu(kind, n, k):
+    def layer(x):
+        normed = ir.norm(x, ir.constant(randn(k)), 1e-5)
+        gate, up = (ir.linear(normed, weight(kind, n, k, seed=seed)) for seed in (1, 2))
+        return ir.silu(gate) * up
+
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "kind", "n", "k", "profile"),
+    [
+        (plain, "int4", 37, 96, "native"),
+        (plain, "int4", 10, 4128, "baseline"),  # x does not fit in workgroup memory at once.
+        (normed_swiglu, "int4", 22, 1184, "native"),
+        (plain, "int8", 36, 80, "native"),
+        (plain, "f16", 19, 43, "baseline"),
+        (normed_swiglu, "f32", 21, 70, "baseline"),
+    ],
+)
+def test_one_plan_switches_routes_with_the_row_count(layer, kind, n, k, profile):
+    loaded = Loaded(graph_of(layer(kind, n, k), (dim("m", 40), k)), open_device("gpu", profile))
+    for m, algorithm in (
+        (33, "gemm_32x32"),
+        (1, "gemv"),
+        (2, "few_rows"),
+        (15, "few_rows"),
+        (17, "gemm_32x32"),
+    ):
+        assert loaded.routes(randn(m, k)) == [f"{kind}_{algorithm}"]
+    assert loaded.routes(randn(0, k)) == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "kind"), [(plain, "int4"), (normed_swiglu, "int4"), (normed_swiglu, "f32")]
+)
+def test_software_adapters_have_the_same_split(layer, kind):
+    loaded = Loaded(graph_of(layer(kind, 37, 96), (dim("m", 20), 96)), open_device("cpu"))
+    for m, algorithm in ((17, "gemm"), (1, "gemv"), (2, "gemm")):
+        assert loaded.routes(randn(m, 96)) == [f"{kind}_{algorithm}"]
+
+
+def test_int4_groups_smaller_than_a_load_keep_their_own_scales():
+    loaded = Loaded(graph_of(plain("int4", 9, 48, group=8), (1, 48)), open_device("gpu"))
+    assert loaded.routes(randn(1, 48)) == ["int4_gemv"]
+
+
+def test_a_static_graph_holds_only_the_route_that_it_needs():
+    [step] = Loaded(graph_of(plain("int4", 8, 32), (1, 32)), open_device("gpu")).steps
+    assert [route.name for route in step.routes] == ["int4_gemv"]
+
+
+def test_larger_products_take_larger_tiles():
+    loaded = Loaded(graph_of(plain("int4", 1027, 32), (dim("m", 2100), 32)), open_device("gpu"))
+    assert loaded.routes(randn(2049, 32)) == ["int4_gemm_128x128"]
+    assert loaded.routes(randn(600, 32)) == ["int4_gemm_64x64"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_batched_products_load_along_either_axis(transposed):
+    def product(a, b):
+        return ir.matmul(ir.transpose(a), b) if transposed else ir.matmul(a, ir.transpose(b))
+
+    shapes = [(3, dim("k", 50), 37), (3, dim("k", 50), 44)] if transposed else [(3, 37, 21), (3, 44, 21)]
+    loaded = Loaded(graph_of(product, *shapes), open_device("gpu"))
+    inputs = [randn(3, 21, 37), randn(3, 21, 44)] if transposed else [randn(3, 37, 21), randn(3, 44, 21)]
+    assert loaded.routes(*inputs) == ["f32_gemm_32x32"]
+    assert ("f32_gemv", "the product is batched") in loaded.steps[0].declined
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize(
+    ("layer", "kind", "n", "k"),
+    [(plain, "int4", 1027, 96), (normed_swiglu, "int4", 516, 128), (normed_swiglu, "int8", 515, 72)],
+)
+def test_quantised_products_run_on_tensor_cores(layer, kind, n, k):
+    loaded = Loaded(graph_of(layer(kind, n, k), (dim("m", 2100), k)), open_device("tensor"))
+    assert loaded.routes(randn(2049, k), tolerance=F16_OPERANDS) == [f"{kind}_tensor_gemm_128x128"]
+    assert loaded.routes(randn(70, k), tolerance=F16_OPERANDS) == [f"{kind}_tensor_gemm_64x64"]
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("magnitude", [1e-12, 1e12])
+def test_activations_beyond_f16s_range_survive_tensor_cores(magnitude):
+    graph = graph_of(lambda x: ir.linear(x, weight("int4", 40, 64)), (40, 64))
+    Loaded(graph, open_device("tensor")).check(randn(40, 64) * np.float32(magnitude), tolerance=F16_OPERANDS)
+
+
+@needs_tensor_cores
+def test_f32_products_use_tensor_cores_only_when_asked():
+    graph = graph_of(lambda a, b: ir.matmul(ir.transpose(a), b), (2, 70, 41), (2, 70, 48))
+    inputs = randn(2, 70, 41), randn(2, 70, 48)
+    assert Loaded(graph, open_device("tensor")).routes(*inputs) == ["f32_gemm_32x32"]
+    halved = Loaded(graph, open_device("tensor"), precision=DType.F16)
+    assert halved.routes(*inputs, tolerance=F16_OPERANDS)[-1] == "f16_tensor_gemm_64x64"
