@@ -46,7 +46,7 @@ def to_torch(array: Array) -> Any:
 
 def _from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(DType.BF16.numpy)
     return np.asarray(tensor.numpy())

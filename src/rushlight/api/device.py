@@ -8,7 +8,8 @@ from typing import Self
 
 from rushlight.core.errors import InputError
 from rushlight.runtime.adapters import choose_adapter
-from rushlight.runtime.gpu import Gpu, Stats, check_process
+from rushlight.runtime.gpu import Gpu, Stats
+from rushlight.runtime.libraries import claim_drivers
 
 
 class Device:
@@ -20,7 +21,8 @@ class Device:
             grants, and "fast" for that with f16 and subgroups.
         limits: lower limits to compile for, by their WebGPU names.
         library: "wgpu" or "dawn". By default, Dawn where it is installed and finds a GPU.
-        memory_limit: the most bytes that this device's programs may hold together.
+        memory_limit: the most bytes that this device's programs may hold together. On a software adapter
+            the default is the machine's memory.
     """
 
     def __init__(
@@ -32,11 +34,13 @@ class Device:
         library: str | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        if adapter is not None and not isinstance(adapter, str):
-            raise InputError(f"adapter must be part of an adapter's name, not {adapter!r}")
+        for option, name in {"adapter": adapter, "profile": profile, "library": library}.items():
+            if not isinstance(name, str | None):
+                raise InputError(f"{option} must be a name, not {name!r}")
+        if not isinstance(limits, Mapping | None):
+            raise InputError(f"limits must be a dict from WebGPU's names to numbers, not {limits!r}")
         if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
-        check_process()
         chosen = choose_adapter(adapter, library)
         self._gpu = Gpu(chosen, chosen.profile(profile, limits or {}), memory_limit)
 
@@ -71,6 +75,7 @@ def gpu_of(device: Device | None) -> Gpu:
     """The open device behind a public one, or behind the shared default."""
     global _default
     if device is None:
+        claim_drivers()
         with _default_lock:
             if _default is None or _default._gpu.closed:
                 _default = Device()

@@ -61,6 +61,7 @@ class Adapter:
 
     def _native_profile(self) -> Profile:
         offered, features = self.handle.limits, self.handle.features
+        matrix_size, matrix_lanes = self.library.matrix_shape(self.handle)
         profile = Profile("native").with_limits({n: offered.get(n) or v for n, v in BASELINE.limits.items()})
         return replace(
             profile,
@@ -69,7 +70,8 @@ class Adapter:
             grid=min(profile.grid, BASELINE.grid),
             f16="shader-f16" in features,
             subgroups=self.library.subgroup_feature in features,
-            matrix_lanes=self.library.matrix_lanes(self.handle) if "shader-f16" in features else 0,
+            matrix_size=matrix_size,
+            matrix_lanes=matrix_lanes,
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rushlight.core.dtypes import Array
-from rushlight.core.errors import InputError
+from rushlight.core.errors import FormatError, InputError
 from rushlight.plan import integers
 from rushlight.plan.schema import Method, Port
 
@@ -34,6 +34,14 @@ def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
         left, right = registers[guard.left], registers[guard.right]
         if left > right:
             raise InputError(guard.message.replace("{left}", str(left)).replace("{right}", str(right)))
+    for output in method.outputs:  # A stored plan can say anything, and validation cannot run its integers.
+        if isinstance(output, Port):
+            for register, most in zip(output.shape, output.largest, strict=True):
+                if not 0 <= registers[register] <= most:
+                    raise FormatError(
+                        f"the plan is invalid: an output's size comes to {registers[register]}, "
+                        f"outside its bound of {most}"
+                    )
     return registers
 
 

@@ -18,14 +18,13 @@ from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Shader
 from rushlight.runtime.adapters import Adapter
 from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
-from rushlight.runtime.libraries import MATRIX_FEATURE
+from rushlight.runtime.libraries import MATRIX_FEATURE, claim_drivers, is_forked
 
 # Uploads wait in host memory until the next submission, so a large model goes up in instalments.
 _UPLOAD_BYTES = 64 << 20
 # A sleep overshoots by about 0.1 ms, so short waits spin.
 _SPIN_SECONDS = 0.005
-
-_process: int | None = None
+_MEMORY_REMEDY = "close other programs, or use a smaller model, bound or context"
 
 
 @dataclass
@@ -38,19 +37,12 @@ class Stats:
     submissions: int = 0
 
 
-def check_process() -> None:
-    """Refuse to touch a driver that the parent process started: the call would hang."""
-    global _process
-    _process = _process or os.getpid()
-    if _process != os.getpid():
-        raise DeviceError('the GPU cannot be used after a fork; start processes with the "spawn" method')
-
-
 class Gpu:
     def __init__(self, adapter: Adapter, profile: Profile, memory_limit: int | None) -> None:
         self.adapter = adapter
         self.profile = profile
-        self.memory_limit = memory_limit
+        # A software driver grants more than there is, and then the system ends the process.
+        self.memory_limit = memory_limit or (_host_memory() if adapter.is_software else None)
         self.stats = Stats()
         # About a second on a slow GPU, well within the two that the strictest watchdog allows.
         self.flops_per_submission = 10**11
@@ -58,6 +50,7 @@ class Gpu:
         self._lock = threading.RLock()
         self._pipelines: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
         self._layouts: dict[tuple[bool, ...], Any] = {}
+        self._abandoned: list[Any] = []
         self._unflushed = 0
         with self.in_use():
             self.handle = self._open()
@@ -83,20 +76,21 @@ class Gpu:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Hold the device for this thread, and turn the library's errors into ours."""
-        check_process()
+        claim_drivers()
         with self._lock:
             if self.closed:
                 raise DeviceError("the device is closed; make a new Device and load the model again")
             try:
+                self._destroy_abandoned()
                 yield
             except (self.adapter.library.api.GPUError, RuntimeError) as error:
-                reason = " ".join(str(error).split())
-                remedy = "; close other programs or use a smaller model" if "memory" in reason.lower() else ""
-                raise DeviceError(f"the GPU failed: {reason}{remedy}") from error
+                raise DeviceError(_explain(error)) from error
 
     def close(self) -> None:
+        if is_forked():  # The lock may be held by a thread that the fork left behind.
+            return
         with self._lock:
-            if not self.closed and _process == os.getpid():
+            if not self.closed:
                 self.handle.destroy()
             self.closed = True
             self.stats.live_bytes = 0
@@ -107,7 +101,7 @@ class Gpu:
             raise DeviceError(
                 f"out of GPU memory: this needs {size / 2**20:.1f} MiB, and the limit of "
                 f"{self.memory_limit / 2**20:.1f} MiB has {self.stats.live_bytes / 2**20:.1f} MiB in use; "
-                "close other programs, or use a smaller model, bound or context"
+                f"{_MEMORY_REMEDY}"
             )
 
     def create_buffer(self, size: int, usage: str) -> Any:
@@ -119,12 +113,26 @@ class Gpu:
 
     def destroy_buffers(self, buffers: list[Any]) -> None:
         """Free buffers and empty the list. It is safe on a closed device and in a forked child."""
-        if _process != os.getpid():
-            return
-        with self._lock:
-            while buffers and not self.closed:
-                self.stats.live_bytes -= buffers[-1].size
-                buffers.pop().destroy()
+        if not is_forked():
+            with self._lock:
+                self.abandon_buffers(buffers)
+
+    def abandon_buffers(self, buffers: list[Any]) -> None:
+        """The same for a finaliser, which must not wait: it may run on a thread that the device waits for."""
+        self._abandoned += buffers
+        buffers.clear()
+        if not is_forked() and self._lock.acquire(blocking=False):
+            try:
+                self._destroy_abandoned()
+            finally:
+                self._lock.release()
+
+    def _destroy_abandoned(self) -> None:
+        while self._abandoned:
+            buffer = self._abandoned.pop()
+            if not self.closed:
+                self.stats.live_bytes -= buffer.size
+                buffer.destroy()
 
     def upload(self, buffer: Any, data: Array) -> None:
         for start in range(0, data.nbytes, _UPLOAD_BYTES):
@@ -189,3 +197,19 @@ class Gpu:
         module = self.handle.create_shader_module(label=shader.kernel, code=shader.source)
         stage = {"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}}
         return self.handle.create_compute_pipeline(label=shader.kernel, layout=layout, compute=stage)
+
+
+def _host_memory() -> int | None:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows has no sysconf.
+        return None
+
+
+def _explain(error: Exception) -> str:
+    reason = " ".join(str(error).split())
+    if "memory" in reason.lower():
+        return f"out of GPU memory: {reason}; {_MEMORY_REMEDY}"
+    if "lost" in reason.lower():
+        return f"the GPU was lost: {reason}; make a new Device and load the model again"
+    return f"the GPU failed: {reason}"

@@ -7,10 +7,11 @@ import importlib
 import importlib.util
 import os
 import sys
-import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,9 @@ from rushlight.core.errors import DeviceError, InputError
 
 MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
 _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
+
+_driver_process: int | None = None
+_stderr_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -31,22 +35,36 @@ class Library:
     def part(self, module: str) -> ModuleType:
         return importlib.import_module(f"{self.backend}.{module}")
 
-    def matrix_lanes(self, adapter: Any) -> int:
-        """The fixed subgroup width at which the adapter multiplies 16x16 f16 matrices into f32, or 0."""
-        if MATRIX_FEATURE not in adapter.features:
-            return 0
-        for config in self.part("extras").get_adapter_properties(adapter).get("subgroup_matrix_configs", []):
-            kind = [config[key] for key in ("component_type", "result_component_type", "m", "n", "k")]
-            if (
-                kind == ["f16", "f32", 16, 16, 16]
-                and config["min_subgroup_size"] == config["max_subgroup_size"]
-            ):
-                return int(config["min_subgroup_size"])
-        return 0
+    def matrix_shape(self, adapter: Any) -> tuple[int, int]:
+        """The side of the f16 matrices that a subgroup multiplies into f32, and its fixed width; or zeros."""
+        if not {MATRIX_FEATURE, "shader-f16"} <= set(adapter.features):
+            return 0, 0
+        configs = self.part("extras").get_adapter_properties(adapter).get("subgroup_matrix_configs", [])
+        usable = [
+            (int(config["m"]), int(config["min_subgroup_size"]))
+            for config in configs
+            if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
+            and config["m"] == config["n"] == config["k"] in (8, 16)
+            and config["min_subgroup_size"] == config["max_subgroup_size"]
+        ]
+        return max(usable, default=(0, 0))
 
     def adapters(self) -> list[Any]:
+        claim_drivers()
         with _quiet_drivers():
             return list(self.api.gpu.enumerate_adapters_sync())
+
+
+def claim_drivers() -> None:
+    """Refuse to touch a driver that the parent process started: the call would hang."""
+    global _driver_process
+    _driver_process = _driver_process or os.getpid()
+    if is_forked():
+        raise DeviceError('the GPU cannot be used after a fork; start processes with the "spawn" method')
+
+
+def is_forked() -> bool:
+    return _driver_process not in (None, os.getpid())
 
 
 def has_dawn() -> bool:
@@ -80,7 +98,7 @@ def _quiet_drivers() -> Iterator[None]:
     if os.environ.get("RUSHLIGHT_DEBUG") or sys.__stderr__ is None:
         yield
         return
-    with tempfile.TemporaryFile() as sink:
+    with _stderr_lock, Path(os.devnull).open("wb") as sink:
         saved = os.dup(2)
         os.dup2(sink.fileno(), 2)
         try:
