@@ -1,15 +1,21 @@
-"""Opening a model's files."""
+"""Opening a model's files, and writing results."""
 
 from __future__ import annotations
 
 import mmap
 import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from rushlight.core.errors import FormatError, InputError
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+# A mapped file must not be rewritten while it is in use, so map only where a copy would cost.
+_SMALLEST_MAPPED = 32 << 20
 
 
 def describe(file: File) -> str:
@@ -17,7 +23,7 @@ def describe(file: File) -> str:
 
 
 def contents(file: File) -> memoryview:
-    """A file's bytes. One on disk is mapped, not read."""
+    """A file's bytes. A large one is mapped, not read."""
     if isinstance(file, bytes | bytearray | memoryview):
         return memoryview(bytes(file))
     if not isinstance(file, str | os.PathLike):
@@ -28,9 +34,26 @@ def contents(file: File) -> memoryview:
             raise FormatError(
                 "it is not a file" if path.exists() else "there is no such file; check the path"
             )
-        if path.stat().st_size == 0:
+        if (size := path.stat().st_size) == 0:
             raise FormatError("it is empty")
+        if size < _SMALLEST_MAPPED:
+            return memoryview(path.read_bytes())
         with path.open("rb") as stream:
             return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise FormatError(f"it cannot be read: {error.strerror}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    draft = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with draft.open("xb") as stream:
+            yield stream
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()

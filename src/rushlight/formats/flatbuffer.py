@@ -75,9 +75,11 @@ class Table:
         return self._data[start : start + count]
 
     def string(self, slot: int) -> str:
+        """Control characters are escaped, since names end up in messages and so on terminals."""
         data = self.bytes(slot)
         self._buffer.spend(len(data))
-        return str(data, "utf-8", "replace")
+        text = str(data, "utf-8", "backslashreplace")
+        return text if text.isprintable() else ascii(text)[1:-1]
 
     def scalars(self, slot: int, code: str) -> tuple[Any, ...]:
         start, count = self._vector(slot, struct.calcsize(code))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
@@ -28,6 +28,12 @@ _BACKEND = "VulkanBackend"
 _KERNEL, _DELEGATE, _FREE = 1, 2, 5
 _EXTERNAL = 1
 
+# A delegate may be called, and a list passed, any number of times for a few bytes each. So the work is
+# counted before any of it is done. A 32-layer Llama has about 800 ops.
+MOST_OPS = 20_000
+BYTES_PER_FURTHER_OP = 1024
+_OPERANDS_PER_OP = 16
+
 
 @dataclass(frozen=True)
 class DelegateCall:
@@ -50,7 +56,36 @@ def read_pte(data: memoryview, external: Mapping[str, memoryview]) -> list[Metho
     if bytes(data[4:8]) != b"ET12":
         hint = "; it is a .ptd, which goes in data=[...] or --data" if bytes(data[4:8]) == b"FT01" else ""
         raise FormatError(f"it is not an ExecuTorch .pte file{hint}")
-    return _Reader(data, external).methods()
+    methods = _Reader(data, external).methods()
+    _check_work(methods, MOST_OPS + len(data) // BYTES_PER_FURTHER_OP)
+    return methods
+
+
+def _check_work(methods: Sequence[Method], most: int) -> None:
+    ops = operands = 0
+    for values, arguments in _uses(methods):
+        ops += 1
+        for position in arguments:
+            value = pick(values, position, "value")
+            value = value.items if isinstance(value, References) else value
+            operands += len(value) if isinstance(value, tuple | list) else 1
+        if ops > most or operands > most * _OPERANDS_PER_OP:
+            raise UnsupportedError(
+                f"it has more than {most} ops or {most * _OPERANDS_PER_OP} operands, which is the limit for "
+                "its size; export the model in parts"
+            )
+
+
+def _uses(methods: Sequence[Method]) -> Iterator[tuple[list[object], tuple[int, ...]]]:
+    """The arguments of each call that tracing will make, with the table of values that they index."""
+    for method in methods:
+        yield method.values, method.inputs + method.outputs
+        for call in method.calls:
+            yield method.values, call.arguments
+            if isinstance(call, DelegateCall):
+                delegate = call.delegate
+                yield delegate.values, delegate.inputs + delegate.outputs
+                yield from ((delegate.values, inner.arguments) for inner in delegate.calls)
 
 
 class _Reader:
@@ -60,6 +95,8 @@ class _Reader:
         self._segments = read_segments(data, base, root.tables(4))
         self._named = {**external, **named_segments(root.tables(7), self._segments)}
         self._inline_delegates = [table.bytes(0) for table in root.tables(3)]
+        self._delegates: dict[tuple[bool, int], Delegate] = {}
+        self._unclaimed = len(data)
         constants = root.table(5)
         self._constants = self._pieces(constants) if constants else []
         self._constants = self._constants or [table.bytes(0) for table in root.tables(2)]
@@ -103,8 +140,14 @@ class _Reader:
             )
         if (place := table.table(1)) is None:
             raise FormatError("it is damaged: a delegate has no data")
-        blobs = self._segments if place.scalar(0, "b") else self._inline_delegates
-        return read_delegate(name, pick(blobs, place.scalar(1, "I"), "delegate blob"), self._named)
+        in_segment, number = key = bool(place.scalar(0, "b")), place.scalar(1, "I")
+        if key not in self._delegates:  # Identical partitions share a blob.
+            blob = pick(self._segments if in_segment else self._inline_delegates, number, "delegate blob")
+            self._unclaimed -= len(blob)
+            if self._unclaimed < 0:
+                raise FormatError("it is damaged: its delegates overlap")
+            self._delegates[key] = read_delegate(name, blob, self._named)
+        return replace(self._delegates[key], name=name)
 
     def _value(self, tag: int, table: Table) -> object:
         match tag:
