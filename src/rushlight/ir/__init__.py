@@ -17,6 +17,7 @@ from rushlight.ir.movement import (
     write,
 )
 from rushlight.ir.reductions import mean, norm, reduce, softmax
+from rushlight.ir.sequences import argsort, scan, scatter
 from rushlight.ir.tracing import Trace, host_element, require_equal, require_le, trace
 from rushlight.ir.views import (
     as_rows,

@@ -77,6 +77,11 @@ class Norm(Composite):
         return x * apply("rsqrt", mean(x * x, [1], keep=True) + self.eps) * gain
 
 
+def working_type(dtype: DType) -> DType:
+    """The kernels that combine many elements take floats as f32, and bools as integers."""
+    return DType.F32 if dtype.is_float else DType.I32 if dtype is DType.BOOL else dtype
+
+
 def reduce(name: str, x: Value, axes: Sequence[int], *, keep: bool = False) -> Value:
     """Reduce over some axes. An `arg` reduction counts through them in row-major order."""
     reduced = sorted({axis_of(x, axis) for axis in axes} if x.rank else ())
@@ -89,9 +94,7 @@ def reduce(name: str, x: Value, axes: Sequence[int], *, keep: bool = False) -> V
         require_le(1, length, f"cannot take the {name} over an empty axis")
     if rows == 0 or length == 0:
         return full(shape, int(name == "prod"), DType.I64 if name.startswith("arg") else x.dtype)
-    # The kernels reduce floats in f32, and bools as integers.
-    wide = DType.F32 if x.dtype.is_float else DType.I32 if x.dtype is DType.BOOL else x.dtype
-    result = Reduce(name)(cast(reshape(permute(x, kept + reduced), (rows, length)), wide))
+    result = Reduce(name)(cast(reshape(permute(x, kept + reduced), (rows, length)), working_type(x.dtype)))
     return reshape(result if name.startswith("arg") else cast(result, x.dtype), shape)
 
 

@@ -47,8 +47,7 @@ def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], live: Live) -
         with np.errstate(all="ignore"):
             if isinstance(node.op, Composite) and type(node.op).evaluate is Primitive.evaluate:
                 parts = node.op.decompose(*node.inputs)
-                operands = {value: arrays[value] for value in node.inputs}
-                results = evaluate(parts if isinstance(parts, list) else [parts], operands, live)
+                results = evaluate(parts if isinstance(parts, list) else [parts], arrays, live)
             else:
                 result = node.op.evaluate(live, *(_widened(arrays[x], x.dtype) for x in node.inputs))
                 results = result if isinstance(result, list) else [result]

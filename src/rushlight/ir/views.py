@@ -179,6 +179,12 @@ def as_rows(x: Value) -> Value:
     return reshape(x, (expr.product(x.shape[:-1]), x.shape[-1] if x.rank else 1))
 
 
+def around(x: Value, axis: int) -> Shape:
+    """Three sizes: of all the axes before one, of that one, and of all those after it."""
+    axis = axis_of(x, axis)
+    return tuple(map(expr.product, (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])))
+
+
 def axis_of(x: Value, axis: int) -> int:
     """An axis counted from 0. As in PyTorch, a 0-d tensor answers to 0 and -1."""
     rank = max(x.rank, 1)

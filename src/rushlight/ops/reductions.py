@@ -88,3 +88,28 @@ def var_mean(x: Value, dims: Axes = None, correction: float | None = None, keep:
 def var(x: Value, dims: Axes = None, correction: float | None = None, keep: bool = False) -> Value:
     """`var.dim` passes `unbiased`, which is a correction of 1 or 0."""
     return var_mean(x, dims, correction, keep)[0]
+
+
+@lowers("aten.cumsum")
+def cumsum(x: Value, dim: int, *_: object, dtype: DType) -> Value:
+    return ir.scan("add", ir.cast(x, dtype), dim)
+
+
+@lowers("aten.cumprod")
+def cumprod(x: Value, dim: int, *_: object, dtype: DType) -> Value:
+    return ir.scan("mul", ir.cast(x, dtype), dim)
+
+
+def _running_extreme(name: str) -> Callable[[Value, int], list[Value]]:
+    def lowering(x: Value, dim: int) -> list[Value]:
+        """The position is that of the latest element to equal the extreme."""
+        extremes = ir.scan(name, x, dim)
+        positions = ir.coordinate(x.shape, ir.axis_of(x, dim)) if x.rank else 0
+        reached = ir.apply("eq", x, extremes) | ir.apply("isnan", x)
+        return [extremes, ir.scan("maximum", ir.where(reached, positions, 0), dim)]
+
+    return lowering
+
+
+lowers("aten.cummax")(_running_extreme("maximum"))
+lowers("aten.cummin")(_running_extreme("minimum"))

@@ -109,36 +109,22 @@ def truediv(a: Operand, b: Operand) -> Operand:
     return ir.widen(a) / ir.widen(b)
 
 
-@lowers("executorch_prim.pow.Scalar")
-def power(a: Operand, b: Operand) -> Operand:
-    a, b = whole_if_possible(a), whole_if_possible(b)
-    if isinstance(a, int | Expr) and isinstance(b, int) and 0 <= b < 32:
-        return expr.product([a] * b)
-    return ir.apply("pow", ir.widen(a), ir.widen(b))
-
-
-@lowers("executorch_prim.sym_sqrt.Scalar")
-def sqrt(a: Operand) -> Operand:
-    return ir.apply("sqrt", ir.widen(a))
-
-
 @lowers("executorch_prim.sym_float.Scalar")
 def sym_float(a: Operand) -> Operand:
     """An integer stays one, which is exact. The op that uses it casts it."""
     return a
 
 
-@lowers("executorch_prim.sym_max.Scalar", "executorch_prim.or_.Scalar")
+@lowers("executorch_prim.sym_max.Scalar")
 def sym_max(a: Operand, b: Operand) -> Operand:
     return _compute("maximum", expr.maximum, a, b)
 
 
-@lowers("executorch_prim.sym_min.Scalar", "executorch_prim.and_.Scalar")
+@lowers("executorch_prim.sym_min.Scalar")
 def sym_min(a: Operand, b: Operand) -> Operand:
     return _compute("minimum", expr.minimum, a, b)
 
 
-@lowers("executorch_prim.floor.Scalar")
 def floor(a: Operand) -> Size:
     if isinstance(a, float):
         return math.floor(a)
@@ -188,11 +174,6 @@ def gt(a: Size, b: Size) -> Size:
 @lowers("executorch_prim.eq.Scalar")
 def eq(a: Size, b: Size) -> Size:
     return expr.minimum(le(a, b), le(b, a))
-
-
-@lowers("executorch_prim.ne.Scalar")
-def ne(a: Size, b: Size) -> Size:
-    return 1 - eq(a, b)
 
 
 @lowers("executorch_prim.sym_not.Scalar")

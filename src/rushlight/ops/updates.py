@@ -13,7 +13,7 @@ from rushlight.ops.shapes import slice_range
 
 @lowers("aten.copy")
 def copy(x: Value, source: Value, *_: object) -> Value:
-    return _fitted(source, x.shape, x.dtype)
+    return assigned(source, x.shape, x.dtype)
 
 
 @lowers("aten.copy_", mutates=(0,))
@@ -27,7 +27,7 @@ def slice_scatter(
 ) -> Value:
     axis = ir.axis_of(x, dim)
     first, length = slice_range(x.shape[axis], start, end, step)
-    source = _fitted(source, (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
+    source = assigned(source, (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
     if source.shape == x.shape:
         return source
     if step == 1 or length in (0, 1):
@@ -41,11 +41,11 @@ def slice_scatter(
 @lowers("aten.select_scatter")
 def select_scatter(x: Value, source: Value, dim: int, index: Size) -> Value:
     axis = ir.axis_of(x, dim)
-    source = _fitted(source, ir.select(x, axis, index).shape, x.dtype)
+    source = assigned(source, ir.select(x, axis, index).shape, x.dtype)
     return ir.overwrite(x, ir.unsqueeze(source, axis), axis, from_end(index, x.shape[axis]))
 
 
-def _fitted(source: Value, shape: Shape, dtype: DType) -> Value:
+def assigned(source: Value, shape: Shape, dtype: DType) -> Value:
     """What an assignment stores. Unlike other broadcasts, it may drop leading axes of size 1."""
     kept = source.shape[max(source.rank - len(shape), 0) :]
     return ir.broadcast_to(ir.reshape(ir.cast(source, dtype), kept), shape)

@@ -54,6 +54,12 @@ fn float_div(a: f32, b: f32) -> f32 {
   return select(quotient, whole, whole * b == a && is_finite(a) && is_finite(b));
 }
 
+// An integer that orders as PyTorch sorts floats: zeros are equal, and NaN is the greatest.
+fn sort_key(x: f32) -> i32 {
+  let size = i32(magnitude_bits(x));
+  return select(select(size, -size, bitcast<i32>(x) < 0), 0x7fffffff, is_nan(x));
+}
+
 fn float_max(a: f32, b: f32) -> f32 {
   return select(select(max(a, b), b, is_nan(b)), a, is_nan(a));
 }

@@ -1,0 +1,159 @@
+"""Stores through index tensors. Where indices repeat and nothing combines them, the last wins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rushlight import ir
+from rushlight.core.dtypes import DType
+from rushlight.core.errors import ShapeError
+from rushlight.core.expr import Shape
+from rushlight.ir import Operand, Value
+from rushlight.ir.leaves import is_empty
+from rushlight.ir.movement import places_along
+from rushlight.ir.views import around
+from rushlight.ops.indexing import is_mask, select
+from rushlight.ops.registry import lowers
+from rushlight.ops.updates import assigned
+
+_COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+_BAG_MODES = ("sum", "mean", "amax")
+
+
+@lowers("aten.index_put", "aten._unsafe_index_put")
+def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and is_mask(given[0][1]):
+        return _put_by_mask(x, *given[0], ir.cast(values, x.dtype), accumulate)
+    selection = select(x, indices)
+    updates = assigned(values, tuple(selection.shape[axis] for axis in selection.order), x.dtype)
+    updates = ir.permute(updates, [selection.order.index(axis) for axis in range(updates.rank)])
+    return ir.scatter(x, selection.folded, selection.positions, updates, "add" if accumulate else None)
+
+
+@lowers("aten.index_put_", mutates=(0,))
+def index_put_in_place(
+    x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> list[Value]:
+    return [index_put(x, indices, values, accumulate)] * 2
+
+
+@lowers("aten.index_copy")
+def index_copy(x: Value, dim: int, indices: Value, source: Value) -> Value:
+    """Kept whole, so that the host can check a cache's positions before anything is written."""
+    folded = around(x, dim)
+    return ir.scatter(x, folded, ir.checked_index(indices, folded[1]), source)
+
+
+@lowers("aten.scatter.src", "aten.scatter.value")
+def scatter(x: Value, dim: int, indices: Value, source: Operand) -> Value:
+    return ir.scatter(x, (1, x.numel, 1), places_along(x, dim, indices), _corner(source, indices, x.dtype))
+
+
+@lowers("aten.scatter_add")
+def scatter_add(x: Value, dim: int, indices: Value, source: Value) -> Value:
+    return scatter_reduce(x, dim, indices, source, "sum")
+
+
+@lowers("aten.scatter_reduce.two")
+def scatter_reduce(
+    x: Value, dim: int, indices: Value, source: Value, reduction: str, include_self: bool = True
+) -> Value:
+    places, updates = places_along(x, dim, indices), _corner(source, indices, x.dtype)
+    return _reduce_into(x, (1, x.numel, 1), places, updates, reduction, include_self=include_self)
+
+
+@lowers("aten.masked_scatter")
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    shape = ir.broadcast_shapes(x.shape, mask.shape)
+    chosen = ir.broadcast_to(mask, shape)
+    return ir.where(chosen, _dealt(ir.reshape(source, [source.numel]), chosen, 0), x)
+
+
+@lowers("aten._embedding_bag", "aten._embedding_bag_forward_only")
+def embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    _scale_gradients: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_index: int = -1,
+) -> list[Value]:
+    """The three further results serve only the backward pass, and are left empty."""
+    count, width = indices.shape[0], weight.shape[1]
+    bags = offsets.shape[0] - int(include_last_offset)
+    starts = ir.checked_index(offsets, count + 1)
+    opened = ir.scatter(_zeros((count + 1,)), (1, count + 1, 1), starts, _ones(starts.shape), "add")
+    bag = ir.scan("add", ir.narrow(opened, 0, 0, count), 0) - 1
+    # One more bag takes padding, and whatever lies beyond the last offset.
+    bag = ir.where((bag < 0) | ir.apply("eq", indices, padding_index), bags, bag)
+    rows = ir.widen(ir.take(weight, indices))
+    if sample_weights is not None:
+        rows = rows * ir.unsqueeze(ir.widen(sample_weights), 1)
+    empty = ir.full((bags + 1, width), 0, DType.F32)
+    filled = _reduce_into(empty, (1, bags + 1, width), bag, rows, _BAG_MODES[mode], include_self=False)
+    return [ir.narrow(filled, 0, 0, bags), *[_zeros((0,))] * 3]
+
+
+def _reduce_into(
+    x: Value, folded: Shape, positions: Value, updates: Value, reduction: str, *, include_self: bool
+) -> Value:
+    combine = _COMBINES[reduction]
+    if not include_self:  # Start from what changes nothing. For an extreme, any of the updates does.
+        neutral = {"add": 0, "mul": 1}.get(combine)
+        x = ir.scatter(
+            x, folded, positions, updates if neutral is None else ir.full(updates.shape, neutral, x.dtype)
+        )
+    if reduction != "mean":
+        return ir.scatter(x, folded, positions, updates, combine)
+    totals = ir.reshape(ir.scatter(x, folded, positions, updates, combine), folded)
+    line = 1, folded[1], 1
+    counts = ir.scatter(_zeros(line), line, positions, _ones(positions.shape), "add")
+    counts = counts + 1 if include_self else ir.apply("maximum", counts, 1)
+    return ir.reshape(totals / counts if x.dtype.is_float else totals // counts, x.shape)
+
+
+def _put_by_mask(x: Value, axis: int, mask: Value, values: Value, accumulate: bool) -> Value:
+    """`x[..., mask] = values`, where the mask's axes start at `axis`."""
+    stop = axis + mask.rank
+    outer, inner = x.shape[:axis], x.shape[stop:]
+    mask = ir.broadcast_to(ir.cast(mask, DType.BOOL), x.shape[axis:stop])
+    count = values.shape[-len(inner) - 1] if values.rank > len(inner) else 1
+    values = assigned(values, (*outer, count, *inner), x.dtype)
+    if count == 1:
+        spread = ir.reshape(values, (*outer, *[1] * mask.rank, *inner))
+    else:
+        spread = _dealt(values, mask, axis)
+    chosen = ir.reshape(mask, mask.shape + (1,) * len(inner))
+    return ir.where(chosen, x + spread if accumulate else spread, x)
+
+
+def _dealt(source: Value, mask: Value, axis: int) -> Value:
+    """`source` with an axis replaced by the mask's, handing the next element to each true one."""
+    if is_empty(source):
+        return ir.full((), 0, source.dtype)
+    flat = ir.reshape(ir.cast(mask, DType.I32), [mask.numel])
+    turns = ir.reshape(ir.apply("maximum", ir.scan("add", flat, 0) - 1, 0), mask.shape)
+    return ir.take(source, turns, axis)
+
+
+def _corner(source: Operand, indices: Value, dtype: DType) -> Value:
+    """As much of `source` as there are indices."""
+    source = ir.cast(source, dtype)
+    if source.rank and source.rank != max(indices.rank, 1):
+        raise ShapeError(f"the source {source} must have the same rank as the indices {indices}")
+    for axis, size in enumerate(indices.shape if source.rank else ()):
+        ir.require_le(size, source.shape[axis], f"axis {axis} has {{left}} indices for {{right}} values")
+        source = ir.narrow(source, axis, 0, size)
+    return assigned(source, indices.shape, dtype)
+
+
+def _zeros(shape: Shape) -> Value:
+    return ir.full(shape, 0, DType.I32)
+
+
+def _ones(shape: Shape) -> Value:
+    return ir.full(shape, 1, DType.I32)
