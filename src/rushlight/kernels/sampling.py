@@ -69,7 +69,9 @@ class _Choice:
         kernel.writer("store_token")
         return self._launch(kernel, "choose_winner", 1, surveys=False)
 
-    def _kernel(self, name: str, scores: Value | None, target: Stored | None, settings: bool = False) -> Kernel:
+    def _kernel(
+        self, name: str, scores: Value | None, target: Stored | None, settings: bool = False
+    ) -> Kernel:
         """One that reads scores, or else each piece's leader."""
         kernel = Kernel(name, self.task)
         if scores is None:

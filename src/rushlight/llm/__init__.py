@@ -1,1 +1,3 @@
 """Text generation: tokens, sampling, chat and the server."""
+
+from rushlight.llm.model import LLM

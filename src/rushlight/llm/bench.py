@@ -5,17 +5,19 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import float_type
+from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.random_weights import RandomWeights
 from rushlight.frontends.hf.weights import lazy_tensors, weight_format
-from rushlight.llm.decoder import checkpoint_graph, with_choices
-from rushlight.llm.engine import Engine
+from rushlight.llm.decoder import checkpoint_decoder
+from rushlight.llm.engine import Engine, load_engine
 from rushlight.llm.sampling import Sampling
 
 _GREEDY = Sampling()
@@ -23,10 +25,30 @@ _GREEDY = Sampling()
 _WARM_SECONDS = 0.3
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What to measure when nobody says."""
+
+    lengths: tuple[int, ...]
+    depths: tuple[int, ...]
+    tokens: int
+    repeats: int
+
+    def within(self, context: int) -> Workload:
+        tokens = min(self.tokens, max(1, context // 2))
+        lengths = sorted({min(length, context) for length in self.lengths})
+        depths = sorted({min(depth, context - tokens) for depth in self.depths})
+        return Workload(tuple(lengths), tuple(depths), tokens, self.repeats)
+
+
+GPU_WORKLOAD = Workload(lengths=(512, 2048), depths=(128, 512, 2048), tokens=128, repeats=7)
+SOFTWARE_WORKLOAD = Workload(lengths=(16,), depths=(16,), tokens=4, repeats=3)
+
+
 def random_engine(
     config: Mapping[str, Any],
     *,
-    context: int,
+    context: int | None,
     weights: str | None = "int4",
     device: Device | None = None,
     kv_cache: str = "f16",
@@ -36,9 +58,8 @@ def random_engine(
     gpu, parsed = gpu_of(device), read_config(config)
     dtype = weight_format(weights, parsed.tensors())
     tensors = lazy_tensors(parsed.tensors(), dtype, RandomWeights(dtype).read)
-    graph = checkpoint_graph(parsed, tensors, context, float_type("kv_cache", kv_cache), gpu.profile)
-    decoder = with_choices(*graph, float_type("precision", precision))
-    return Engine(decoder, decoder.model.load(gpu))
+    dtypes = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    return load_engine(checkpoint_decoder(Checkpoint(parsed, tensors), context, *dtypes, gpu.profile), gpu)
 
 
 def prefill_rate(engine: Engine, length: int, *, repeats: int = 7) -> float:

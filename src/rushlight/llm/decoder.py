@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -10,11 +9,9 @@ from rushlight import ir
 from rushlight.api.model import Model
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import UnsupportedError
-from rushlight.frontends.hf.config import Config
+from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.decoder import build_decoder
 from rushlight.ir.leaves import Input
-from rushlight.llm.sampling import check_number
 from rushlight.plan.profile import Profile
 
 METHOD = "forward"
@@ -59,24 +56,16 @@ class Decoder:
     vocabulary: int
 
 
-def checkpoint_graph(
-    config: Config, tensors: Mapping[str, ir.Value], context: int | None, cache_dtype: DType, profile: Profile
-) -> tuple[ir.Graph, int]:
-    """The graph for a profile, and its context."""
-    if context is None:
-        context = min(_DEFAULT_CONTEXT, config.trained_context, config.window or _DEFAULT_CONTEXT)
-    check_number("context", context, 1, 1 << 24, whole=True)
-    if config.window is not None and context > config.window:
-        raise UnsupportedError(
-            f"attention with a sliding_window is implemented only within the window: use a context of at "
-            f"most {config.window}, not {context}"
-        )
+def checkpoint_decoder(
+    checkpoint: Checkpoint, context: int | None, cache_dtype: DType, precision: DType, profile: Profile
+) -> Decoder:
+    config = checkpoint.config
+    context = context or min(_DEFAULT_CONTEXT, config.trained_context)
     widest = max(2 * config.hidden, config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
     fitting = max(1, profile.binding_bytes // (4 * widest))
-    chunk = min(int(context), fitting, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
-    return build_decoder(config, tensors, context=int(context), chunk=chunk, cache_dtype=cache_dtype), int(
-        context
-    )
+    chunk = min(context, fitting, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
+    graph = build_decoder(config, checkpoint.tensors, context=context, chunk=chunk, cache_dtype=cache_dtype)
+    return with_choices(graph, context, precision)
 
 
 def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:

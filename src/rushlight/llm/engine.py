@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error, InputError
+from rushlight.frontends.hf.progress import progress
 from rushlight.llm.decoder import METHOD, Decoder, In, Out
 from rushlight.llm.sampling import Sampling
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending, Run
+from rushlight.runtime.gpu import Gpu
 
 # Enough for the GPU never to wait while the host reads a token and records the next step.
 _STEPS_IN_FLIGHT = 3
@@ -59,6 +62,10 @@ class Engine:
             if not 0 <= token < vocabulary:
                 raise InputError(f"the token id {token} is outside the model's vocabulary of {vocabulary}")
 
+    def room_after(self, prompt: Sequence[int]) -> int:
+        """How many tokens can follow. The last one needs no place in the cache."""
+        return self.decoder.context - len(prompt) + 1
+
     def logits(self, prompt: Sequence[int]) -> Array:
         """From an empty cache, so that not even their rounding depends on earlier calls."""
         self.check_prompt(prompt)
@@ -79,8 +86,7 @@ class Engine:
         `drawn` is how many of the prompt's tokens an interrupted generation with this seed has chosen.
         """
         self.check_prompt(prompt)
-        self.rewind(_common_length(self.cached, prompt[:-1]))
-        count = min(count, self.decoder.context - len(prompt) + 1)
+        count = min(count, self.room_after(prompt))
         last = self._prefill_all_but_last_chunk(prompt)
         choice = Out.GREEDY if sampling.is_greedy else Out.SAMPLED
         steps = self._submit_steps(prompt, last, count, choice, _settings(sampling, drawn), sampling)
@@ -103,15 +109,23 @@ class Engine:
             with suppress(InputError):  # Nobody wants these steps' results, so nor their faults.
                 self._in_flight.popleft().result()
 
+    def prefill_chunk(self, prompt: Sequence[int]) -> bool:
+        """Bring the cache one chunk nearer to `prompt`, unless only the last chunk is left."""
+        self.rewind(_common_length(self.cached, prompt[:-1]))
+        start, chunk = len(self.cached), self.decoder.chunk
+        if len(prompt) - start <= chunk:
+            return False
+        tokens = prompt[start : start + chunk]
+        self._submit(np.array([tokens]), start, self._unchanged, [], {})
+        self._collect()
+        self.cached += tokens
+        return True
+
     def _prefill_all_but_last_chunk(self, prompt: Sequence[int]) -> int:
         """Returns where the last chunk starts."""
-        chunk = self.decoder.chunk
-        while len(prompt) - (start := len(self.cached)) > chunk:
-            tokens = prompt[start : start + chunk]
-            self._submit(np.array([tokens]), start, self._unchanged, [], {})
-            self._collect()
-            self.cached += tokens
-        return start
+        while self.prefill_chunk(prompt):
+            pass
+        return len(self.cached)
 
     def _submit_steps(
         self,
@@ -149,6 +163,20 @@ class Engine:
     def _collect(self) -> list[Array]:
         self._latest = self._in_flight.popleft()
         return self._latest.result()
+
+
+def load_engine(decoder: Decoder, gpu: Gpu) -> Engine:
+    plan, weights = decoder.model.compile(gpu.profile)
+    with progress("Loading", sum(buffer.size for buffer in plan.buffers if buffer.key)) as advance:
+
+        def counted(read: Callable[[], Array]) -> Array:
+            data = read()
+            advance(data.nbytes)
+            return data
+
+        return Engine(
+            decoder, Executable(gpu, plan, {k: partial(counted, read) for k, read in weights.items()})
+        )
 
 
 def _settings(sampling: Sampling, drawn: int) -> Iterator[Array]:

@@ -13,6 +13,8 @@ from rushlight.frontends.hf.settings import Settings
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
+_MOST_LAYERS = 1024
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _QKV = frozenset({"q_proj", "k_proj", "v_proj"})
 _MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
 
@@ -41,8 +43,6 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 # Settings that would change the model, each with the values that leave it as we build it.
 _FIXED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
-    "quantization": (),
     "rope_interleaved": (False,),
     "use_mrope": (False,),
     "is_causal": (True,),
@@ -53,6 +53,7 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "dual_chunk_attention_config": (),
     "pruned_heads": ({},),
 }
+_QUANTIZED: dict[str, tuple[object, ...]] = {"quantization_config": (), "quantization": ()}
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class Config:
     norm_eps: float
     rotary: Rotary
     trained_context: int
-    window: int | None
-    """How far back attention sees, if it slides. Within that, it is ordinary attention."""
+    windows: tuple[int | None, ...]
+    """For each layer whose attention slides, how many of the latest positions it sees."""
     tied: bool
     head_norms: bool
     biased: frozenset[str]
@@ -104,12 +105,8 @@ class Config:
 def read_config(values: Mapping[str, Any]) -> Config:
     family = _family(values)
     config = Settings(_FAMILIES[family][1] | dict(values), "config.json")
-    for name, allowed in _FIXED.items():
-        if (value := config.get(name)) is not None and value not in allowed:
-            remedy = (
-                "; use the model's original bf16, f16 or f32 checkpoint" if "quantization" in name else ""
-            )
-            raise UnsupportedError(f"the setting {name}={value!r:.80} is not implemented{remedy}")
+    config.require_fixed(_FIXED)
+    config.require_fixed(_QUANTIZED, "; use the model's original bf16, f16 or f32 checkpoint")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads, head_size = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
     if heads % kv_heads or head_size % 2:
@@ -129,7 +126,7 @@ def read_config(values: Mapping[str, Any]) -> Config:
         norm_eps=config.number("rms_norm_eps", 1e-6),
         rotary=read_rotary(config, head_size, trained_context),
         trained_context=trained_context,
-        window=_window(family, config, layers),
+        windows=_windows(family, config, layers),
         tied=config.flag("tie_word_embeddings"),
         head_norms=family == "qwen3",
         biased=_biased(family, config),
@@ -155,11 +152,14 @@ def _biased(family: str, config: Settings) -> frozenset[str]:
     return biased | _MLP if config.flag("mlp_bias") else biased
 
 
-def _window(family: str, config: Settings, layers: int) -> int | None:
-    kinds = config.get("layer_types", [])
-    if not isinstance(kinds, list) or any(k not in ("full_attention", "sliding_attention") for k in kinds):
-        raise UnsupportedError(f"the layer_types {kinds!r:.80} are not implemented")
-    slides = family == "mistral" or "sliding_attention" in kinds
-    if config.flag("use_sliding_window") and not kinds:
-        slides = slides or config.get("max_window_layers", 28) != layers
-    return config.count("sliding_window") if slides and config.get("sliding_window") is not None else None
+def _windows(family: str, config: Settings, layers: int) -> tuple[int | None, ...]:
+    if layers > _MOST_LAYERS:
+        raise UnsupportedError(f"num_hidden_layers is {layers}, and at most {_MOST_LAYERS} are supported")
+    enabled = config.flag("use_sliding_window") if family.startswith("qwen") else family == "mistral"
+    window = config.count("sliding_window") if enabled and config.get("sliding_window") is not None else None
+    first = config.count("max_window_layers", 28, least=0) if family.startswith("qwen") else 0
+    kinds = config.get("layer_types", [_SLIDING if window and i >= first else _FULL for i in range(layers)])
+    allowed = (_FULL, _SLIDING) if window else (_FULL,)
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in allowed for kind in kinds):
+        raise UnsupportedError(f"layer_types must give each layer one of {allowed}, not {kinds!r:.80}")
+    return tuple(window if kind == _SLIDING else None for kind in kinds)

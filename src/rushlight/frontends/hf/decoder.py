@@ -50,14 +50,14 @@ class _Decoder:
 
     def logits(self, tokens: Value) -> Value:
         x = ir.cast(ir.take(self.tensors[EMBEDDING], tokens), DType.F32)
-        for number in range(self.config.layers):
+        for number, window in enumerate(self.config.windows):
             layer = f"model.layers.{number}"
-            x = x + self.attention(f"{layer}.self_attn", self.norm(f"{layer}.input_layernorm", x))
+            x = x + self.attention(f"{layer}.self_attn", self.norm(f"{layer}.input_layernorm", x), window)
             x = x + self.mlp(f"{layer}.mlp", self.norm(f"{layer}.post_attention_layernorm", x))
         last = self.norm("model.norm", ir.select(x, 1, self.length - 1))
         return ir.linear(last, self.tensors[EMBEDDING if self.config.tied else HEAD])
 
-    def attention(self, name: str, x: Value) -> Value:
+    def attention(self, name: str, x: Value, window: int | None) -> Value:
         config = self.config
         q, k, v = (
             ir.reshape(self.linear(f"{name}.{part}_proj", x), (1, self.length, heads, config.head_size))
@@ -69,9 +69,16 @@ class _Decoder:
         shape = (1, self.context, config.kv_heads, config.head_size)
         keys, values = (ir.State(f"{name}.{part}", shape, self.cache_dtype)() for part in ("keys", "values"))
         mixed, self.caches[keys], self.caches[values] = ir.cached_attention(q, k, v, keys, values, self.start)
+        if window is not None and window < self.context:
+            mixed = self.sliding_attention(q, self.caches[keys], self.caches[values], window)
         return self.linear(
             f"{name}.o_proj", ir.reshape(mixed, (1, self.length, config.heads * config.head_size))
         )
+
+    def sliding_attention(self, q: Value, keys: Value, values: Value, window: int) -> Value:
+        keys, values = (ir.positions(cache, 1, 0, self.start + self.length) for cache in (keys, values))
+        ages = ir.unsqueeze(ir.iota(self.length), 1) + self.start - ir.iota(keys.shape[1])
+        return ir.attention(q, keys, values, ages < window, causal_offset=self.start)
 
     def mlp(self, name: str, x: Value) -> Value:
         gate, up = self.linear(f"{name}.gate_proj", x), self.linear(f"{name}.up_proj", x)

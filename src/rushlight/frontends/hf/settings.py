@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rushlight.core.errors import FormatError
+from rushlight.core.errors import FormatError, UnsupportedError
 
 
 class Settings:
@@ -25,10 +25,10 @@ class Settings:
         self._read.add(name)
         return self._values.get(name, default)
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < 2**31 or value != int(value):
-            raise self._wrong(name, "a positive integer", value)
+        if type(value) not in (int, float) or not least <= value < 2**31 or value != int(value):
+            raise self._wrong(name, f"an integer of at least {least}", value)
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -48,6 +48,12 @@ class Settings:
         if not isinstance(value, dict):
             raise self._wrong(name, "an object", value)
         return value
+
+    def require_fixed(self, fixed: Mapping[str, tuple[object, ...]], remedy: str = "") -> None:
+        """Refuse each of these settings, unless it is absent or has one of the values listed for it."""
+        for name, allowed in fixed.items():
+            if (value := self.get(name)) is not None and value not in allowed:
+                raise UnsupportedError(f"{name}={value!r:.80} in {self._file} is not implemented{remedy}")
 
     def _wrong(self, name: str, wanted: str, value: object) -> FormatError:
         if value is None:

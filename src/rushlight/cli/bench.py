@@ -1,0 +1,78 @@
+"""`rushlight bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rushlight
+from rushlight.cli import options
+
+_MODEL = "A Hugging Face name, a folder or a .pte; or, for random weights, llama-3.2-1b or qwen3-0.6b."
+
+
+def bench(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)] = "llama-3.2-1b",
+    prefill: Annotated[
+        list[int] | None, typer.Option(metavar="N", min=1, help="A prompt's length. Repeatable.")
+    ] = None,
+    decode: Annotated[
+        list[int] | None, typer.Option(metavar="N", min=0, help="Tokens cached before decoding. Repeatable.")
+    ] = None,
+    tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="Tokens to decode in a run.")] = None,
+    repeats: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs to take the median of.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample, instead of choosing greedily.")
+    ] = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    kv_cache: options.KvCache = "f16",
+    precision: options.Precision = "f32",
+    adapter: options.Adapter = None,
+    profile: options.Profile = "native",
+    library: options.Library = None,
+) -> None:
+    """Measure a language model's prefill and decode rates by the wall clock."""
+    from rushlight.api.device import gpu_of
+    from rushlight.frontends.hf.random_weights import SHAPES
+    from rushlight.llm import bench as measure
+    from rushlight.llm.sampling import Sampling
+
+    sampling = Sampling() if top_p is None else Sampling(temperature=1.0, top_p=top_p)
+    with rushlight.Device(adapter, profile=profile, library=library) as device:
+        usual = measure.SOFTWARE_WORKLOAD if gpu_of(device).adapter.is_software else measure.GPU_WORKLOAD
+        is_random = model in SHAPES and not Path(model).exists()
+        if context is None and (prefill or decode) and not model.endswith(".pte"):
+            context = max([*(prefill or []), *(depth + (tokens or usual.tokens) for depth in decode or [])])
+        if is_random:
+            engine = measure.random_engine(
+                SHAPES[model],
+                context=context,
+                weights=weights or "int4",
+                device=device,
+                kv_cache=kv_cache,
+                precision=precision,
+            )
+        else:
+            engine = rushlight.LLM(
+                model, context=context, weights=weights, device=device, kv_cache=kv_cache, precision=precision
+            )._engine
+        usual = usual.within(engine.decoder.context)
+        tokens, repeats = tokens or usual.tokens, repeats or usual.repeats
+        lengths, depths = (
+            (prefill or (), decode or ()) if prefill or decode else (usual.lengths, usual.depths)
+        )
+        print(f"{model}{' (random weights)' if is_random else ''} on {device.name}, median of {repeats}")
+        for length in lengths:
+            _report(f"prefill of {length}", measure.prefill_rate(engine, length, repeats=repeats))
+        for depth in depths:
+            rate = measure.decode_rate(engine, depth, tokens=tokens, sampling=sampling, repeats=repeats)
+            _report(f"decode at {depth}", rate)
+
+
+def _report(what: str, rate: float) -> None:
+    print(f"{what:18}{rate:12,.1f} tokens/s", flush=True)

@@ -1,0 +1,36 @@
+"""`rushlight cache`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rushlight
+
+
+class Action(StrEnum):
+    LIST = "list"
+    CLEAR = "clear"
+
+
+def cache(
+    action: Annotated[Action, typer.Argument(metavar="[list|clear]", show_default=False)] = Action.LIST,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face name or a folder. By default, all.")
+    ] = None,
+) -> None:
+    """List or clear the quantised weights kept on disk. Downloads are Hugging Face's: see `hf cache`."""
+    from rushlight.frontends.hf.cache import cache_folder, entries, remove
+
+    chosen = [e for e in entries() if model is None or e.model in (model, str(Path(model).resolve()))]
+    if model is not None and not chosen:
+        raise rushlight.Error(f"nothing is cached for {model}; `rushlight cache list` shows what is")
+    if action is Action.CLEAR:
+        chosen = [entry for entry in chosen if remove(entry)]
+    for entry in chosen:
+        print(f"{entry.size / 1e6:8,.1f} MB  {entry.weights:4}  {entry.model}")
+    verb = "cleared from" if action is Action.CLEAR else "in"
+    print(f"{sum(entry.size for entry in chosen) / 1e6:8,.1f} MB {verb} {cache_folder()}")

@@ -1,0 +1,107 @@
+"""The folder of quantised weights: one file for each model and format."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rushlight.core.dtypes import Array
+from rushlight.core.errors import FormatError
+from rushlight.frontends.hf.cache_file import CacheFile, write_cache_file
+
+_WHOLE, _PARTIAL, _LOCK = ".rushlight-weights", ".rushlight-partial", ".rushlight-lock"
+
+Arrays = Callable[[], Iterable[tuple[str, Array]]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    model: str
+    weights: str
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("RUSHLIGHT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight")
+
+
+def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFile:
+    """The arrays that `make` gives. One that is stale or damaged is made again in its place."""
+    about = {"model": model, "weights": weights, "fingerprint": fingerprint}
+    path = cache_folder() / (hashlib.sha256(os.fsencode(f"{model} {weights}")).hexdigest()[:32] + _WHOLE)
+    try:
+        return _open_if_current(path, about) or _fill(path, about, make)
+    except (OSError, NotImplementedError) as error:
+        logging.getLogger("rushlight").warning(
+            "rushlight: quantised weights cannot be cached (%s); set RUSHLIGHT_CACHE to another folder", error
+        )
+    try:
+        with tempfile.TemporaryFile() as file:
+            write_cache_file(file, about, make())
+            return CacheFile(file)
+    except OSError as error:
+        raise FormatError(
+            f"there is nowhere to write its quantised weights ({error}); free some space"
+        ) from error
+
+
+def entries() -> list[Entry]:
+    found = []
+    for path in [*cache_folder().glob(f"*{_WHOLE}"), *cache_folder().glob(f"*{_PARTIAL}")]:
+        try:
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                about = CacheFile(file).about
+        except FileNotFoundError:
+            continue
+        except FormatError as error:
+            about = {"model": "(unfinished)" if path.suffix == _PARTIAL else f"(unusable: {error})"}
+        found.append(Entry(path, size, str(about.get("model")), str(about.get("weights", ""))))
+    return sorted(found, key=lambda entry: (entry.model, entry.weights))
+
+
+def remove(entry: Entry) -> bool:
+    """False if another process is writing it."""
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(entry.path.with_suffix(_LOCK), timeout=0):
+            entry.path.unlink(missing_ok=True)
+    except Timeout:
+        return False
+    return True
+
+
+def _open_if_current(path: Path, about: Mapping[str, str]) -> CacheFile | None:
+    try:
+        with path.open("rb") as file:
+            opened = CacheFile(file)
+    except (FileNotFoundError, FormatError):
+        return None
+    return opened if opened.about == about and opened.is_intact() else None
+
+
+def _fill(path: Path, about: Mapping[str, str], make: Arrays) -> CacheFile:
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(_PARTIAL)
+    with FileLock(path.with_suffix(_LOCK)):
+        if finished_meanwhile := _open_if_current(path, about):
+            return finished_meanwhile
+        try:
+            with partial.open("wb") as file:
+                write_cache_file(file, about, make())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        with path.open("rb") as file:
+            return CacheFile(file)

@@ -1,0 +1,113 @@
+"""A checkpoint's architecture, and its tensors in the format that the GPU will hold."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import FormatError
+from rushlight.frontends.hf import quantize
+from rushlight.frontends.hf.cache import cached
+from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
+from rushlight.frontends.hf.progress import progress
+from rushlight.frontends.hf.repository import HubRepository, Repository
+from rushlight.frontends.hf.shards import Shards
+from rushlight.frontends.hf.weights import Part, lazy_tensors, parts_of, weight_format
+from rushlight.ir import Value
+
+# More threads than this only queue for the interpreter's lock.
+_MOST_THREADS = 6
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    tensors: dict[str, Value]
+
+
+def read_architecture(repository: Repository) -> Config:
+    values = repository.json("config.json")
+    if values is None:
+        raise FormatError("it has no config.json; give a checkpoint as Transformers saves it")
+    return read_config(values)
+
+
+def open_checkpoint(repository: Repository, config: Config, weights: str | None) -> Checkpoint:
+    """Quantises now, unless that is cached. Everything else is read on upload."""
+    dtype, shards = weight_format(weights, config.tensors()), Shards(repository)
+    shards.check(replace(config, tied=config.tied and HEAD not in shards).tensors())
+    if dtype.is_float or config.width % quantize.GROUP:
+        config = _untied_if_head_differs(config, shards)
+    if dtype.is_float:
+        return Checkpoint(config, lazy_tensors(config.tensors(), dtype, partial(_floats, shards)))
+
+    is_folder = not isinstance(repository, HubRepository)
+    name = str(Path(repository.name).resolve()) if is_folder else repository.name
+    file = cached(name, dtype.value, _fingerprint(config, shards), partial(_quantized, config, shards, dtype))
+    # The cache remembers the comparison of a tied head with the embedding, which is slow.
+    config = replace(config, tied=config.tied and f"{HEAD}.codes" not in file)
+
+    def read(part: Part) -> Array:
+        if part.role == "values":
+            return _floats(shards, part)
+        data = file.read(part.key)
+        return data if part.dtype is DType.I4 else data.view(part.dtype.numpy)
+
+    return Checkpoint(config, lazy_tensors(config.tensors(), dtype, read))
+
+
+def _untied_if_head_differs(config: Config, shards: Shards) -> Config:
+    """As in Transformers, a head that was saved with values of its own outranks the setting."""
+    return replace(config, tied=config.tied and (HEAD not in shards or shards.equal(HEAD, EMBEDDING)))
+
+
+def _fingerprint(config: Config, shards: Shards) -> str:
+    # A copy can keep a file's modification time, but not its change time.
+    files = [
+        (str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
+        for p in map(Path.resolve, shards.paths)
+    ]
+    return hashlib.sha256(ascii((quantize.METHOD, config.tied, files)).encode()).hexdigest()
+
+
+def _floats(shards: Shards, part: Part) -> Array:
+    values = np.empty(part.shape, part.dtype.numpy)
+    for rows in shards.blocks(part.tensor):
+        with np.errstate(over="ignore"):
+            values[rows] = shards.read(part.tensor, rows)
+        _require_finite(values[rows], part.tensor)
+    return values
+
+
+def _quantized(config: Config, shards: Shards, dtype: DType) -> Iterator[tuple[str, Array]]:
+    shapes = _untied_if_head_differs(config, shards).tensors()
+    matrices = [parts for name, shape in shapes.items() if len(parts := parts_of(name, shape, dtype)) == 2]
+
+    def block(name: str, rows: slice) -> tuple[Array, Array]:
+        return quantize.quantize(shards.read(name, rows), dtype)
+
+    with (
+        progress(f"Quantising to {dtype}", sum(math.prod(codes.shape) for codes, _ in matrices)) as advance,
+        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
+    ):
+        for codes, scales in matrices:
+            blocks = zip(*pool.map(partial(block, codes.tensor), shards.blocks(codes.tensor)), strict=True)
+            code_array, scale_array = map(np.concatenate, blocks)
+            _require_finite(scale_array, codes.tensor)
+            yield from ((codes.key, code_array), (scales.key, scale_array))
+            advance(math.prod(codes.shape))
+
+
+def _require_finite(array: Array, name: str) -> None:
+    if not np.isfinite(array).all():
+        remedy = ', or one too large for f16; try weights="f32"' if array.dtype == np.float16 else ""
+        raise FormatError(f"{name} holds a NaN or an infinite value{remedy}")

@@ -1,0 +1,52 @@
+"""Rounding weights to integer codes, with one f16 scale for each group of neighbours in a row."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rushlight.core.dtypes import Array, DType, pack_int4
+from rushlight.frontends.hf.weights import GROUP
+
+METHOD = 1
+"""Raise it whenever the results change, so that cached ones are made again."""
+
+# How far from zero to try placing a group's largest weight. Q4_0 always takes 8.
+_REACHES = (7.0, 7.4, 7.8, 8.2, 8.6)
+_TINY = np.float32(1e-30)
+
+
+def quantize(rows: Array, dtype: DType) -> tuple[Array, Array]:
+    """The codes (packed, for int4) and the scales of f32 rows. NaN or overflow shows in the scales."""
+    # With one group to a column, NumPy's reductions run along whole vectors.
+    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)
+    highest, lowest = groups.max(axis=0), groups.min(axis=0)
+    with np.errstate(all="ignore"):
+        if dtype is DType.I8:
+            scales = (np.maximum(highest, -lowest) / 127).astype(np.float16)
+            codes = _round(groups, scales, -127, 127)
+        else:
+            scales = _search_scales(groups, np.where(highest > -lowest, highest, lowest)).astype(np.float16)
+            codes = _round(groups, scales, -8, 7)
+        flat = codes.astype(np.int8).T.reshape(-1)
+    return pack_int4(flat) if dtype is DType.I4 else flat, scales
+
+
+def _search_scales(groups: Array, largest: Array) -> Array:
+    """Of the least-squares scales for a few roundings, the one that leaves the smallest error.
+
+    A scale takes the sign that puts the largest weight on the side of -8, which has one code more.
+    """
+    best, best_fit = largest / -8, np.zeros_like(largest)
+    for reach in _REACHES:
+        codes = _round(groups, largest / -reach, -8, 7)
+        overlap = np.einsum("ij,ij->j", codes, groups)
+        scales = overlap / np.maximum(np.einsum("ij,ij->j", codes, codes), 1)
+        fit = scales * overlap
+        best, best_fit = np.where(fit > best_fit, scales, best), np.maximum(fit, best_fit)
+    return np.asarray(best)
+
+
+def _round(groups: Array, scales: Array, low: int, high: int) -> Array:
+    wide = scales.astype(np.float32)
+    codes: Array = groups * np.where(np.abs(wide) > _TINY, 1 / wide, np.float32(0))
+    return np.clip(np.rint(codes, out=codes), low, high, out=codes)

@@ -1,0 +1,161 @@
+"""`rushlight.LLM`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self, Unpack
+
+from rushlight.api.device import Device, gpu_of
+from rushlight.core.dtypes import Array
+from rushlight.core.errors import InputError
+from rushlight.llm.defaults import Options, Request
+from rushlight.llm.engine import load_engine
+from rushlight.llm.source import Name, read_source
+from rushlight.llm.stream import Completion, Stream
+from rushlight.llm.template import Messages
+from rushlight.llm.text import Detokenizer
+from rushlight.llm.tokenizer import Tokenizer
+from rushlight.llm.turns import Turns
+from rushlight.runtime.executor import Run
+
+Prompt = str | Sequence[int] | Array
+
+
+class LLM:
+    """A language model on a GPU. Threads may share one; their requests take turns.
+
+    Args:
+        model: a Hugging Face name, a checkpoint's folder, or a `.pte` from ExecuTorch's LLM exporter.
+        weights: "int4", "int8", "f16" or "f32". By default int8, and int4 from a billion parameters.
+        context: how many tokens the KV cache holds. By default the model's own limit, up to 4,096.
+        device: by default, one shared device on the best adapter.
+        tokenizer: a Hugging Face name or a folder, in place of the model's own. A `.pte` needs one for text.
+        kv_cache: "f16" or "f32".
+        precision: "f16" rounds the operands of matrix products to f16.
+
+    `chat`, `generate` and `stream` take these options. One left out, or None, has the model's own default.
+
+        max_tokens: the most tokens to generate. Otherwise the context is the limit.
+        temperature: 0 always chooses the likeliest token.
+        top_k, top_p, min_p: which tokens may be drawn. 0, 1 and 0 allow them all.
+        repetition_penalty: above 1, it discourages the tokens of the prompt and of the text so far.
+        seed: makes the draws repeatable.
+        stop: a string, or a list of them, before which the text ends.
+    """
+
+    def __init__(
+        self,
+        model: Name,
+        *,
+        weights: str | None = None,
+        context: int | None = None,
+        device: Device | None = None,
+        tokenizer: Name | None = None,
+        kv_cache: str = "f16",
+        precision: str = "f32",
+    ) -> None:
+        gpu = gpu_of(device)
+        self._source = read_source(
+            model,
+            weights=weights,
+            context=context,
+            tokenizer=tokenizer,
+            kv_cache=kv_cache,
+            precision=precision,
+        )
+        self._engine = load_engine(self._source.decoder(gpu.profile), gpu)
+        self._turns = Turns()
+
+    @property
+    def context(self) -> int:
+        """How many tokens the KV cache holds."""
+        return self._engine.decoder.context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._source.tokenizer is not None and self._source.tokenizer.template is not None
+
+    @property
+    def last_run(self) -> Run:
+        """Its `dispatches` are what the latest step really ran, each with `kernel` and `route`."""
+        return self._engine.last_run
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """The assistant's reply to a list of `{"role": ..., "content": ...}`."""
+        return _finish(self._reply(messages, self._source.defaults.request(options)))
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continue a text or token ids, with no chat template. Without a tokenizer, `.text` is empty."""
+        return _finish(self._continuation(prompt, self._source.defaults.request(options)))
+
+    def stream(self, messages_or_prompt: Messages | Prompt, **options: Unpack[Options]) -> Stream:
+        """As `chat` or `generate`, but giving the text in pieces. The arguments are checked at once."""
+        given: Any = messages_or_prompt
+        request = self._source.defaults.request(options)
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            return self._reply(given, request)
+        return self._continuation(given, request)
+
+    def logits(self, ids: Sequence[int] | Array) -> Array:
+        """f32 `[vocabulary]`: the scores of the token after these ids alone."""
+        prompt = _token_ids(ids)
+        with self._alone():
+            return self._engine.logits(prompt)
+
+    def close(self) -> None:
+        """Return the model's GPU memory."""
+        self._engine.executable.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reply(self, messages: Messages, request: Request) -> Stream:
+        tokenizer = self._tokenizer()
+        if tokenizer.end_id is not None:  # Fine-tunes often name their end of turn only in the tokenizer.
+            request = replace(request, stop_ids=request.stop_ids | {tokenizer.end_id})
+        prompt = tokenizer.encode_chat(messages)
+        return Stream(self._engine, self._turns, prompt, request, Detokenizer(tokenizer.decode, []))
+
+    def _continuation(self, prompt: Prompt, request: Request) -> Stream:
+        ids = self._tokenizer().encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
+        has_text = self._source.tokenizer is not None or request.stop_strings
+        decode = self._tokenizer().decode if has_text else lambda _: ""
+        return Stream(self._engine, self._turns, ids, request, Detokenizer(decode, ids))
+
+    def _tokenizer(self) -> Tokenizer:
+        if self._source.tokenizer is None:
+            raise InputError(
+                "text needs a tokenizer, and this model came with no tokenizer.json; "
+                "name one with tokenizer= (--tokenizer), or give token ids"
+            )
+        return self._source.tokenizer
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        ticket = object()
+        try:
+            with self._turns.take(ticket):
+                yield
+        finally:
+            self._turns.leave(ticket)
+
+
+def _finish(stream: Stream) -> Completion:
+    for _ in stream:
+        pass
+    return stream.completion
+
+
+def _token_ids(given: Any) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(ids, list | tuple | range) and all(
+        isinstance(i, Integral) and type(i) is not bool for i in ids
+    ):
+        return [int(i) for i in ids]
+    raise InputError(f"expected a flat list of token ids, not {given!r:.80}")

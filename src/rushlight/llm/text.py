@@ -1,0 +1,50 @@
+"""Turning tokens into text as they come, holding back whatever may yet change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: characters span tokens, and a first space is dropped."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], preceding: Sequence[int]) -> None:
+        self._decode = decode
+        self._shown = list(preceding[-1:])
+        self._waiting: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self.rest()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._shown, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that have not been shown."""
+        before, together = self._decode(self._shown), self._decode(self._shown + self._waiting)
+        is_extension = together.startswith(before) and not before.endswith(_UNFINISHED)
+        return together[len(before) :] if is_extension else self._decode(self._waiting)
+
+
+class StopStrings:
+    """Passes text on, up to the first stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str, *, final: bool = False) -> str:
+        text, self._held = self._held + text, ""
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            # The one that ends first, so that it does not matter how the text was cut into pieces.
+            self.found = True
+            return text[: min(matches)[1]]
+        unsure = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = len(text) if final else next(unsure, len(text))
+        self._held = text[safe:]
+        return text[:safe]
