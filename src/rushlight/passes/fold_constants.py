@@ -1,0 +1,97 @@
+"""Arithmetic on constants, such as a batch norm's factors, is done once as they are uploaded."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import partial
+
+from rushlight.core import expr
+from rushlight.core.dtypes import Array, DType
+from rushlight.ir.elementwise import Map, is_map
+from rushlight.ir.graph import Graph, Value, substitute
+from rushlight.ir.leaves import Constant, as_number, constant, full
+from rushlight.ir.movement import Concat, Pad
+from rushlight.ir.reference import evaluate
+from rushlight.ir.views import View
+
+# The host works in float64, so larger tensors would take too much of its memory.
+_MOST_ELEMENTS = 1 << 24
+# A result up to this size is kept even if it takes more room on the device than what it is made of.
+_SPARE_BITS = 8 << 18
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How a value is made from constants."""
+
+    key: str
+    sources: frozenset[Value]
+
+
+def fold_constants(graph: Graph) -> Graph:
+    graph = _fold_numbers(graph)
+    uses = graph.use_counts()
+    recipes: dict[Value, _Recipe] = {}
+    replacements: dict[Value, Value] = {}
+    for value in (node.outputs[0] for node in graph.nodes()):
+        if not _is_foldable(value) or any(x not in recipes for x in value.inputs):
+            continue
+        parts = [recipes[x] for x in value.inputs]
+        key = hashlib.sha256(repr((value.op, [part.key for part in parts])).encode()).hexdigest()
+        own = [value] if isinstance(value.op, Constant) else []
+        sources = frozenset(own).union(*(part.sources for part in parts))
+        fits = _bits(value) <= sum(_bits(x) for x in sources if uses[x] == 1)
+        if isinstance(value.op, View):  # Reordered, a convolution's weight is read in wide loads.
+            is_gain = fits and not value.op.is_dense and value.numel == value.inputs[0].numel
+        elif not value.inputs or _only_widens(value):
+            is_gain = False
+        elif not (is_gain := fits or _bits(value) <= _SPARE_BITS):
+            continue
+        recipes[value] = _Recipe(key, sources)
+        if is_gain and sources:
+            shape = tuple(map(expr.upper, value.shape))
+            folded = Constant(key, shape, value.dtype, partial(computed, value))()
+            replacements[value] = constant(computed(value)) if value.numel == 1 else folded
+    return substitute(graph, replacements)
+
+
+def computed(value: Value) -> Array:
+    """The elements of a value that depends on no input, state or dynamic size."""
+    return evaluate([value], {}, expr.upper)[0]
+
+
+def _fold_numbers(graph: Graph) -> Graph:
+    """Float arithmetic on tensors that are one number throughout, whatever their shape."""
+    numbers: dict[Value, Value] = {}
+    for value in (node.outputs[0] for node in graph.nodes()):
+        if isinstance(value.op, Map) and value.dtype is DType.F32:
+            known = [(as_number(numbers.get(x, x)), x.dtype) for x in value.inputs]
+            scalars = [full((), number, dtype) for number, dtype in known if number is not None]
+            if len(scalars) == len(known):
+                numbers[value] = full(value.shape, computed(value.op(*scalars)).item(), value.dtype)
+    return substitute(graph, numbers)
+
+
+def _is_foldable(value: Value) -> bool:
+    op = value.op
+    if not all(isinstance(size, int) for size in value.shape) or expr.upper(value.numel) > _MOST_ELEMENTS:
+        return False
+    match op:
+        case View():
+            return all(isinstance(size, int) for size in (*op.strides, op.offset))
+        case Pad():
+            return all(isinstance(size, int) for size in (*op.before, *op.after))
+        case Map():  # Integer arithmetic can fail, and should do so on the call.
+            return not value.dtype.is_integer
+        case Constant():
+            return value.dtype is not DType.I4
+    return isinstance(op, Concat) or as_number(value) is not None
+
+
+def _only_widens(value: Value) -> bool:
+    return is_map(value, "cast") and value.dtype.bits >= value.inputs[0].dtype.bits
+
+
+def _bits(value: Value) -> int:
+    return expr.upper(value.numel) * (32 if value.dtype is DType.BOOL else value.dtype.bits)
