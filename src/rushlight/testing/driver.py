@@ -6,16 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rushlight.api.device import Device, gpu_of
+from rushlight.api.load import load
 from rushlight.api.program import Method, Program
 from rushlight.core.errors import Error
 from rushlight.testing.compare import mismatch
 from rushlight.testing.inputs import array_of
-from rushlight.testing.manifest import Expectation, Script
+from rushlight.testing.manifest import Entry, Expectation, Script
 
 
 @dataclass
@@ -25,13 +27,24 @@ class Outcome:
     """Those that ran."""
 
 
+def replay(entry: Entry, device: Device, *, gpu_kernels: bool = False) -> Outcome | None:
+    """Run one case of a manifest. None means that it is absent, and may be."""
+    lacking = [f"{path} is missing" for path in (entry.pte, entry.npz) if not path.exists()]
+    if absences := [f"it was not exported: {entry.failure}"] if entry.failure else lacking:
+        return Outcome(absences) if entry.required else None
+    return play(entry.script(), partial(load, entry.pte), device, gpu_kernels=gpu_kernels)
+
+
 def play(
-    script: Script, open_program: Callable[..., Program], device: Device, *, gpu_kernels: bool
+    script: Script, open_program: Callable[..., Program], device: Device, *, gpu_kernels: bool = False
 ) -> Outcome:
     """`open_program` takes the keywords of `load`. With `gpu_kernels`, a software adapter runs a GPU's."""
     outcome = Outcome()
     with _compiling_for(device, script, gpu_kernels):
-        program = open_program(device=device, **script.load_options)
+        try:
+            program = open_program(device=device, **script.load_options)
+        except Error as error:
+            return Outcome([f"it does not load: {error}"])
         software = gpu_of(device).profile.software
     with program:
         method = program.load_method("forward")

@@ -84,7 +84,10 @@ def _run(
     function: Callable[..., Any], inputs: Sequence[Formula | Array], convert: Callable[[Any], Any]
 ) -> dict[str, Array]:
     with torch.no_grad():
-        results = function(*(convert(to_tensor(array_of(given))) for given in inputs))
+        return labelled(function(*(convert(to_tensor(array_of(given))) for given in inputs)))
+
+
+def labelled(results: Any) -> dict[str, Array]:
     return {
         f"output{pytree.keystr(path)}": np.array(to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf)
         for path, leaf in pytree.tree_leaves_with_path(results)

@@ -1,6 +1,7 @@
 """`torch.export` programs. Importing this package imports torch."""
 
-from rushlight.frontends.export.capture import capture
+from rushlight.frontends.export.capture import capture, example_inputs
 from rushlight.frontends.export.decompose import decompose
 from rushlight.frontends.export.signature import Signature
+from rushlight.frontends.export.tensors import as_arrays
 from rushlight.frontends.export.tracer import op_names, trace_program

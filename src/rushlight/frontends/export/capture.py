@@ -11,10 +11,27 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import InputError, UnsupportedError
+from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import to_tensor
 
 
 def capture(
+    module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    """A program in which every input's size has an upper bound."""
+    program = _export(module, args, kwargs, dynamic_shapes)
+    symbols = Symbols(program.range_constraints)
+    for node in program.graph.find_nodes(op="placeholder"):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if not isinstance(size, int) and symbols.bounds(size)[1] is None:
+                raise UnsupportedError(
+                    f"dimension {axis} of the input {node.name} is dynamic but has no upper bound; "
+                    'give it one, as in Dim("length", max=512)'
+                )
+    return program
+
+
+def _export(
     module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     if isinstance(module, ExportedProgram):

@@ -13,12 +13,14 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import lowering_name, tensor_op
+from rushlight.frontends.export.speed import quick_decompositions
 from rushlight.ops import LOWERINGS, require_lowerings
 
 _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
 _ROUNDS = 4
 
 
+@quick_decompositions()
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """A functional program. An op that has a lowering stays whole, so that it reaches its own kernel."""
     if flow := sorted(_CONTROL_FLOW & {getattr(op, "__name__", "") for op in _ops(program)}):

@@ -10,13 +10,6 @@ from torch.fx import Node
 
 from rushlight.ops import LOWERINGS
 
-_CHECKS = {
-    "aten._assert_scalar",
-    "aten._assert_tensor_metadata",
-    "aten.sym_constrain_range",
-    "aten.sym_constrain_range_for_size",
-}
-
 
 def lowering_name(op: OpOverload) -> str:
     """Values have no memory to share, so a view takes the lowering of its `_copy` form."""
@@ -33,7 +26,7 @@ def tensor_op(node: Node) -> Any:
     if is_functionalized(node):
         return node.args[0]
     if isinstance(node.target, OpOverload):
-        return None if str(node.target).removesuffix(".default") in _CHECKS else node.target
+        return None if node.target is torch.ops.aten._assert_tensor_metadata.default else node.target
     return node.target if isinstance(node.target, torch._ops.HigherOrderOperator) else None
 
 

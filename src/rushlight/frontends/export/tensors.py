@@ -1,9 +1,14 @@
-"""Torch's tensors and types as ours."""
+"""A program's tensors, and torch's types as ours."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
@@ -28,3 +33,18 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.dtype == DType.BF16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def as_arrays(items: Iterable[Any]) -> list[Any]:
+    return [to_numpy(item) if isinstance(item, torch.Tensor) else item for item in items]
+
+
+def held_tensor(program: ExportedProgram, target: str) -> Any:
+    """A parameter, a buffer or a constant."""
+    return program.state_dict.get(target, program.constants.get(target))
+
+
+def mutated_targets(program: ExportedProgram) -> set[str]:
+    """The buffers and parameters that a functional program changes."""
+    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    return {spec.target for spec in program.graph_signature.output_specs if spec.kind in kinds}

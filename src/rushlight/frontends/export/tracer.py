@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from rushlight import ir
@@ -19,7 +21,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
 from rushlight.frontends.export.symbols import Symbols
-from rushlight.frontends.export.tensors import dtype_of, to_numpy
+from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
 from rushlight.ops.registry import lower
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -44,11 +46,7 @@ class _Tracer:
         self._states: dict[str, ir.Value] = {}
         self._keys: dict[object, str] = {}
         self._input_count = 0
-        self._mutated = {
-            spec.target
-            for spec in program.graph_signature.output_specs
-            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-        }
+        self._mutated = mutated_targets(program)
 
     def run(self, probes: Sequence[Node]) -> ir.Graph:
         graph, signature = self._program.graph, self._program.graph_signature
@@ -56,6 +54,10 @@ class _Tracer:
             self._values[node] = (
                 self._input(node) if spec.kind is InputKind.USER_INPUT else self._held(node, spec)
             )
+        if self._program._guards_code and (
+            mode := detect_fake_mode([n.meta.get("val") for n in self._values])
+        ):
+            self._symbols.require_guards(mode.shape_env)
         for node in graph.nodes:
             if node.op == "call_function":
                 self._values[node] = self._call(node)
@@ -87,13 +89,12 @@ class _Tracer:
         # Axes of one input that share a symbol also share its name here.
         names = [f"in{number}_dim{list(map(str, example.shape)).index(str(size))}" for size in example.shape]
         shape = [
-            self._symbols.input_size(size, name, f"dimension {axis} of the input {node.name}")
-            for axis, (size, name) in enumerate(zip(example.shape, names, strict=True))
+            self._symbols.input_size(size, name) for size, name in zip(example.shape, names, strict=True)
         ]
         value = self._trace.input(shape, dtype_of(example))
         for size, traced in zip(example.shape, value.shape, strict=True):
             self._symbols.bind(size, traced)
-            ir.require_equal(traced, self._symbols.size(size), f"the sizes that {node.name} shares")
+            ir.require_equal(traced, self._symbols.value(size), f"the sizes that {node.name} shares")
         return value
 
     def _integer(self, number: Any, size: expr.Size, name: str) -> expr.Size:
@@ -111,7 +112,7 @@ class _Tracer:
         """A parameter, a buffer or a constant."""
         if spec.kind is InputKind.TOKEN or not (node.users or spec.target in self._mutated):
             return None
-        tensor = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
+        tensor = held_tensor(self._program, spec.target)
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise UnsupportedError(f"{spec.target} is not a dense tensor with data; load the model's weights")
         shape, dtype = tuple(tensor.shape), dtype_of(tensor)
@@ -129,22 +130,22 @@ class _Tracer:
     def _call(self, node: Node) -> Any:
         example = node.meta.get("val")
         if isinstance(example, _SYMBOLIC) and self._symbols.knows(example):
-            return self._symbols.operand(example)
+            return self._symbols.value(example)
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
-        if node.target is torch.ops.aten._assert_scalar.default:
-            condition, message = map_arg(node.args, self._values.__getitem__)
-            return ir.require_le(1, condition, message)
         if (op := tensor_op(node)) is None:
             if isinstance(example, _SYMBOLIC):
                 raise UnsupportedError(f"{node.name} depends on a tensor's data, which is not supported")
             return example
         if is_functionalized(node):
             return self._call_in_place(node, op)
+        _check_storage(node)
         results = self._lower(op, node.args, node.kwargs, example)
         if isinstance(example, torch.SymInt):
             return self._integer(example, results[0], node.name)
-        return results if isinstance(example, list | tuple) else results[0]
+        if isinstance(example, torch.SymFloat):
+            self._symbols.bind(example, results[0])
+        return results if isinstance(example, list | tuple) or not results else results[0]
 
     def _call_in_place(self, node: Node, op: Any) -> list[Any]:
         """The op's result, then what it leaves in the arguments that it writes."""
@@ -171,6 +172,14 @@ class _Tracer:
     def _result(self, result: Any) -> Any:
         value = self._values[result] if isinstance(result, Node) else result
         return ir.cast(value, DType.I64) if isinstance(value, expr.Expr) else value
+
+
+def _check_storage(node: Node) -> None:
+    """Values have no storage, so an op that counts through it must count through the tensor itself."""
+    if "as_strided" in str(node.target):
+        source = node.args[0].meta["val"]
+        if not (source.is_contiguous() and statically_known_true(source.storage_offset() == 0)):
+            raise UnsupportedError(f"{node.target} is applied to a view; clone the tensor contiguously first")
 
 
 def _is_placement(formal: Any) -> bool:

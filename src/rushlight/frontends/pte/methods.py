@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats.flatbuffer import pick
 from rushlight.formats.pte import DelegateCall, Method
-from rushlight.formats.records import Call, Tensor
+from rushlight.formats.records import Call, References, Tensor
 from rushlight.frontends.pte.names import delegated_name, outer_name
 from rushlight.frontends.pte.scope import Scope
 
@@ -26,7 +26,11 @@ def op_names(method: Method) -> Iterator[str]:
 def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Graph:
     scope = Scope(method.name, method.values, cache_dtype, {})
     for number, position in enumerate(method.inputs):
-        scope.set(position, _input(trace, number, scope.record(position)))
+        record = scope.record(position)
+        if isinstance(record, Tensor):
+            scope.set(position, _tensor_input(trace, number, record))
+        else:
+            scope.set(position, _scalar_input(trace, number, record, is_read=_is_read(method, position)))
     updates: dict[ir.Value, ir.Value] = {}
     for call in method.calls:
         if isinstance(call, DelegateCall):
@@ -44,15 +48,35 @@ def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Grap
     return trace.finish(outputs, updates | scope.updates, literals)
 
 
-def _input(trace: ir.Trace, number: int, record: object) -> Any:
+def _tensor_input(trace: ir.Trace, number: int, record: Tensor) -> ir.Value:
     """A file holds only upper bounds, so each axis of a dynamic input is a symbol until an op pins it."""
-    if not isinstance(record, Tensor):
-        raise UnsupportedError(f"input {number} is not a tensor; export the model with tensor inputs only")
     shape = [
         expr.symbol(f"in{number}_dim{axis}", 0, bound) if record.dynamic and bound > 1 else bound
         for axis, bound in enumerate(record.shape)
     ]
     return trace.input(shape, record.dtype)
+
+
+def _scalar_input(trace: ir.Trace, number: int, record: object, *, is_read: bool) -> expr.Size:
+    """An integer that no op reads was baked into the program, so a call must pass the same one."""
+    if is_read and isinstance(record, int | None):
+        return ir.host_element(trace.input((), DType.I64), 0)
+    if not isinstance(record, int) or record < 0:
+        raise UnsupportedError(
+            f"input {number} is {str(record)[:40]}, but must be a tensor, a bool or an int that is not negative; "
+            "pass it as a tensor, or make it a constant of the module"
+        )
+    size = ir.host_element(trace.input((), DType.BOOL if isinstance(record, bool) else DType.I64), 0)
+    message = f"input {number} was {record} when the model was exported, and cannot change"
+    ir.require_le(size, int(record), message)
+    ir.require_le(int(record), size, message)
+    return record
+
+
+def _is_read(method: Method, position: int) -> bool:
+    """A list of integers refers to its items, as a list of tensors does."""
+    lists = [record.items for record in method.values if isinstance(record, References)]
+    return any(position in read for read in (*lists, *(call.arguments for call in method.calls)))
 
 
 def _call_kernel(scope: Scope, call: Call) -> None:
@@ -67,13 +91,26 @@ def _call_kernel(scope: Scope, call: Call) -> None:
     scope.call(name, arguments, results)
 
 
+def _check_arity(call: DelegateCall) -> None:
+    delegate = call.delegate
+    extra = len(delegate.inputs) + len(delegate.outputs) - len(call.arguments)
+    if extra > 0 and delegate.outputs:
+        record = pick(delegate.values, delegate.outputs[0], "value")
+        what = f" ({record.dtype}{list(record.shape)})" if isinstance(record, Tensor) else ""
+        raise UnsupportedError(
+            f"a delegate has a mutated buffer{what} that the file does not link to its new value; "
+            "export the model with rushlight.export_pte, which keeps such buffers outside the delegate"
+        )
+    if extra:
+        raise UnsupportedError(
+            "a delegate's inputs and outputs do not match its call, as happens before ExecuTorch 1.6 when it "
+            "ignores an input or repeats an output; export it again with rushlight.export_pte"
+        )
+
+
 def _call_delegate(outer: Scope, call: DelegateCall, cache_dtype: DType) -> dict[ir.Value, ir.Value]:
     delegate = call.delegate
-    if len(delegate.inputs) + len(delegate.outputs) != len(call.arguments):
-        raise UnsupportedError(
-            "a delegate's inputs and outputs do not match its call, as happens when it mutates a buffer that "
-            "the file does not link to its new value; keep the mutated buffer's ops outside the delegate"
-        )
+    _check_arity(call)
     # The exporter narrows int64 to int32 and, with force_fp16, f32 to f16. Undo both, so that an overflow
     # is reported as int64's are, and sums keep their precision.
     widened = {DType.I32: DType.I64}

@@ -6,20 +6,35 @@ from rushlight.ops import LOWERINGS
 
 # Out-variants whose functional overload cannot be read from their name.
 _IRREGULAR = {
-    "aten.any.out": "aten.any.dim",
+    "aten.all.all_out": "aten.all",
+    "aten.all.out": "aten.all.dim",
     "aten.any.all_out": "aten.any",
+    "aten.any.out": "aten.any.dim",
     "aten.arange.start_out": "aten.arange.start_step",
     "aten.div.out_mode": "aten.div.Tensor_mode",
+    "aten.empty.out": "aten.empty.memory_format",
+    "aten.kthvalue.values": "aten.kthvalue",
+    "aten.log_sigmoid_forward.output": "aten.log_sigmoid_forward",
     "aten.max.dim_max": "aten.max.dim",
+    "aten.max.out": "aten.max.other",
     "aten.max.unary_out": "aten.max",
-    "aten.mean.out": "aten.mean.dim",
     "aten.mean.dtype_out": "aten.mean",
+    "aten.mean.out": "aten.mean.dim",
+    "aten.median.dim_values": "aten.median.dim",
     "aten.min.dim_min": "aten.min.dim",
+    "aten.min.out": "aten.min.other",
     "aten.min.unary_out": "aten.min",
     "aten.prod.int_out": "aten.prod.dim_int",
+    "aten.sort.values": "aten.sort",
+    "aten.sort.values_stable": "aten.sort.stable",
+    "aten.std.out": "aten.std.dim",
     "aten.sum.IntList_out": "aten.sum.dim_IntList",
     "aten.topk.values": "aten.topk",
     "aten.var.out": "aten.var.dim",
+    "aten.xlogy.OutTensor": "aten.xlogy.Tensor",
+    "quantized_decomposed.choose_qparams.Tensor_out": "quantized_decomposed.choose_qparams.tensor",
+    "quantized_decomposed.dequantize_per_tensor.Tensor_out": "quantized_decomposed.dequantize_per_tensor.tensor",
+    "quantized_decomposed.quantize_per_tensor.Tensor_out": "quantized_decomposed.quantize_per_tensor.tensor",
 }
 
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from rushlight import ir
 from rushlight.core.dtypes import Array, DType
-from rushlight.core.errors import Error, FormatError, UnsupportedError
+from rushlight.core.errors import FormatError
+from rushlight.core.expr import Expr
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.records import References, SymInt, Tensor
 from rushlight.ops import LOWERINGS
+from rushlight.ops.registry import lower
 
 
 class Scope:
@@ -63,6 +65,8 @@ class Scope:
 
     def set(self, position: int, value: Any) -> None:
         dtype = self._states[position].dtype if position in self._states else self.dtype(position)
+        if dtype is not None and not isinstance(value, ir.Value | Expr | int | float):
+            raise FormatError("it is damaged: a tensor is given what is no tensor")
         self._values[position] = value if dtype is None else ir.cast(value, dtype)
 
     def declare_state(self, position: int, *, cache: bool = False) -> ir.Value:
@@ -78,21 +82,17 @@ class Scope:
         return state
 
     def call(self, name: str, arguments: Sequence[int], results: Sequence[int]) -> None:
-        lowering = LOWERINGS[name]
-        mutated = [pick(arguments, position, "argument") for position in lowering.mutates]
+        mutated = [pick(arguments, position, "argument") for position in LOWERINGS[name].mutates]
         for position in mutated:
             if position not in self._values:
                 self.declare_state(position, cache="cache" in name)
         operands = [self.get(position) for position in arguments]
-        try:
-            values = lowering(operands, [self.dtype(position) for position in results])
-            targets = [*results, *mutated]
-            for position, value in zip(targets, values, strict=len(values) < len(targets) or bool(mutated)):
-                self.set(position, value)
-        except Error as error:
-            raise type(error)(f"{name}: {error}") from None
-        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, AssertionError) as error:
-            raise UnsupportedError(f"{name} cannot take the arguments {str(operands)[:200]}") from error
+        values = lower(name, operands, [self.dtype(position) for position in results])
+        targets = [*results, *mutated]
+        if values and (len(values) < len(targets) or (mutated and len(values) > len(targets))):
+            raise FormatError(f"it is damaged: {name} has {len(results)} results")
+        for position, value in zip(targets, values, strict=False):
+            self.set(position, value)
 
     def _constant(self, record: Tensor) -> ir.Value:
         if record.data is None or record.nbytes <= record.dtype.bits // 8:

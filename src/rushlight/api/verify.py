@@ -1,0 +1,98 @@
+"""`rushlight.verify`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rushlight.api.device import Device, gpu_of
+from rushlight.api.export_support import require_package
+from rushlight.api.model import Model, float_type
+from rushlight.api.program import Program
+from rushlight.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a compiled model compares with eager PyTorch. It is true if they agree."""
+
+    ok: bool
+    error: float
+    """The worst output's largest error, as a share of its largest value."""
+    op: str | None = None
+    """The first op that diverges, such as `aten.softmax.int`."""
+    detail: str = ""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "agrees with" if self.ok else "differs from"
+        return f"It {verdict} eager PyTorch, with an error of {self.error:.1e}. {self.detail}".rstrip()
+
+
+def verify(
+    module: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    device: Device | None = None,
+    kv_cache: str = "f16",
+    precision: str = "f32",
+    tolerance: float = 1e-3,
+) -> Report:
+    """Run a model on a GPU and in eager PyTorch. If they differ, find the first op that does.
+
+    The arguments are `compile`'s, and the examples are the inputs that it is run on.
+
+    Args:
+        tolerance: the error allowed in each tensor, as a share of its largest value.
+    """
+    cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise InputError(f"tolerance must be a number that is not negative, not {tolerance!r}")
+    require_package("torch", "verify")
+    from rushlight.frontends import export
+    from rushlight.frontends.export import eager
+
+    if args is None and kwargs is None:
+        args, kwargs = getattr(module, "example_inputs", None) or (None, None)
+    args, kwargs = export.example_inputs(args, kwargs)
+    program = export.decompose(export.capture(module, args, kwargs, dynamic_shapes))
+    inputs = export.as_arrays(export.Signature(program).flatten(args, kwargs))
+
+    def run(probes: Sequence[Any]) -> list[Any]:
+        model = Model({"forward": export.trace_program(program, cache_dtype, probes)}, activations)
+        with Program(model.load(gpu_of(device)), model) as loaded:
+            return loaded.load_method("forward").execute(inputs)
+
+    error = max(map(relative_error, run(()), eager.run_eager(module, program, args, kwargs)), default=0.0)
+    if error <= tolerance:
+        return Report(True, error)
+    expected = eager.intermediates(program, args, kwargs)
+    for (node, wanted), got in zip(expected.items(), run(list(expected)), strict=False):
+        if (drift := relative_error(got, wanted)) > tolerance:
+            op, place = eager.describe(node)
+            return Report(False, error, op, f"The first op to diverge is {op} ({place}), by {drift:.1e}.")
+    detail = (
+        "Every op agrees when it is kept apart, so the fault is in a fusion or in what torch.export traced."
+    )
+    return Report(False, error, None, detail)
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest error as a share of the largest value. It is infinite where only equality will do."""
+    got, wanted = np.asarray(actual), np.asarray(expected)
+    if got.shape != wanted.shape or "float" not in wanted.dtype.name:
+        return 0.0 if np.array_equal(got, wanted) else math.inf
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(wanted) & np.isfinite(got)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    error = np.abs(got[finite] - wanted[finite]).max(initial=0.0)
+    return float(error / (np.abs(wanted[finite]).max(initial=0.0) or 1.0))

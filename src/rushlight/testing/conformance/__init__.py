@@ -1,0 +1,1 @@
+"""ExecuTorch's own backend test suite, run on a device."""

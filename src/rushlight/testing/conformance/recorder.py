@@ -1,0 +1,64 @@
+"""Saves the suite's programs in a manifest, so that each is exported once and replayed on any adapter."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from rushlight.core.errors import Error
+from rushlight.frontends.export import capture
+from rushlight.frontends.export.exporter import write_pte
+from rushlight.frontends.export.tensors import to_numpy
+from rushlight.testing.conformance.flow import FLOW, TOLERANCE
+from rushlight.testing.golden import labelled
+from rushlight.testing.manifest import Entry, Expectation, Script, save_entry
+
+
+@dataclass
+class Recorder:
+    """Stands in for the suite's runner, which skips what ExecuTorch's CPU kernels lack."""
+
+    folder: Path
+    case: str
+    entries: list[Entry] = field(default_factory=list)
+    _flow = FLOW
+
+    def lower_and_run_model(
+        self, model: Any, inputs: Any, generate_random_test_inputs: bool = True, dynamic_shapes: Any = None
+    ) -> None:
+        """The calls take the suite's own inputs, which are random already where they may be."""
+        name = f"{self.case}.{len(self.entries)}"
+        model.eval()
+        try:
+            program = capture(model, inputs, None, dynamic_shapes)
+            calls = [_expect(model, inputs)]
+            if dynamic_shapes:
+                calls += _resized(model, inputs, dynamic_shapes)
+            entry = save_entry(self.folder, name, write_pte(program, {}), Script(calls, TOLERANCE, TOLERANCE))
+        except Error as error:
+            entry = Entry(self.folder, name, required=False, failure=str(error)[:500])
+        self.entries.append(entry)
+
+
+def _expect(model: Any, inputs: Any) -> Expectation:
+    with torch.no_grad():
+        outputs = labelled(model(*copy.deepcopy(inputs)))
+    return Expectation([to_numpy(torch.as_tensor(leaf)) for leaf in pytree.tree_leaves(inputs)], outputs)
+
+
+def _resized(model: Any, inputs: Any, dynamic_shapes: Any) -> list[Expectation]:
+    """A call with every dynamic size at its bound, if the model takes that."""
+    resized = [
+        torch.randn([axes[axis].max if axis in axes else size for axis, size in enumerate(x.shape)]).to(
+            x.dtype
+        )
+        if axes
+        else x
+        for x, axes in zip(inputs, dynamic_shapes, strict=True)
+    ]
+    return [_expect(model, resized)]
