@@ -18,3 +18,11 @@ def gpu_kernels():
     with rushlight.Device() as opened:
         opened._gpu.profile = replace(opened._gpu.profile, software=False)
         yield opened
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    """Keeps quantised test checkpoints out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUSHLIGHT_CACHE", str(tmp_path_factory.mktemp("weight-cache")))
+        yield

@@ -61,7 +61,8 @@ def fuse(graph: Graph, storage_buffers: int) -> list[Group]:
         stored.update(() if node.op.inlines else node.outputs)
         stored.update(node.inputs[position] for position in node.op.overwrites.values())
     while True:
-        accesses = _store_shared_work(nodes, stored, _cones(nodes, stored, storage_buffers))
+        # Cuts that are forced before shared work is stored would mostly be needless, so they go into a copy.
+        accesses = _store_shared_work(nodes, stored, _cones(nodes, set(stored), storage_buffers))
         count = len(stored)
         cones = _cones(nodes, stored, storage_buffers)
         if len(stored) == count:

@@ -84,7 +84,7 @@ class Memory:
         if size > self._binding_bytes:
             raise UnsupportedError(
                 f"a tensor of shape {[expr.upper(s) for s in shape]} needs {size} bytes, and the device binds "
-                f"at most {self._binding_bytes}; lower the inputs' bounds, or use a device with higher limits"
+                f"at most {self._binding_bytes}; lower the inputs' bounds, or use a larger device"
             )
         return size
 

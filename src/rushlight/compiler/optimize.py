@@ -8,14 +8,19 @@ from functools import partial
 from rushlight.ir.graph import Graph, Node, substitute
 from rushlight.kernels.registry import choose_routes
 from rushlight.kernels.task import Task
+from rushlight.passes.compose_views import compose_views
 from rushlight.passes.decompose import decompose
+from rushlight.passes.fold_constants import fold_constants
 from rushlight.passes.fuse_heads import fuse_heads
 from rushlight.passes.fuse_norms import fuse_norms
 from rushlight.passes.fuse_swiglu import fuse_swiglu
 from rushlight.passes.halve_products import halve_products
 from rushlight.passes.merge_linears import merge_linears
 from rushlight.passes.narrow_rows import narrow_rows
+from rushlight.passes.recognize_attention import recognize_attention
+from rushlight.passes.recognize_norms import recognize_norms
 from rushlight.passes.relayout_weights import relayout_weights
+from rushlight.passes.simplify_attention import simplify_attention
 from rushlight.passes.split_weights import split_weights
 from rushlight.plan.profile import Profile
 
@@ -26,16 +31,19 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
     def has_kernel(node: Node) -> bool:
         return bool(choose_routes(Task(node, node.outputs, (), profile, {}))[0])
 
+    recognitions = [fold_constants, recognize_norms, recognize_attention, simplify_attention, compose_views]
     fusions: list[Callable[[Graph], Graph]] = [
         narrow_rows,
         partial(fuse_swiglu, binding_bytes=profile.binding_bytes),
         partial(merge_linears, binding_bytes=profile.binding_bytes),
+        compose_views,
         fuse_norms,
         partial(fuse_heads, storage_buffers=profile.storage_buffers),
     ]
     passes: list[Callable[[Graph], Graph]] = [
         partial(substitute, replacements={}),  # Merges equal nodes, which the patterns rely on.
         relayout_weights,
+        *(recognitions if fuse else []),
         partial(split_weights, binding_bytes=profile.binding_bytes),
         *(fusions if fuse else []),
         *([halve_products] if half_precision else []),

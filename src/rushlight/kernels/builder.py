@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jinja2
 
@@ -41,6 +41,15 @@ def _templates() -> jinja2.Environment:
     )
 
 
+class Unused(NamedTuple):
+    """A step on an axis beyond whose edge results are thrown away, so that any value will do there."""
+
+    step: int
+
+
+Step: TypeAlias = int | Unused | None
+
+
 class Kernel:
     """One dispatch under construction.
 
@@ -56,7 +65,7 @@ class Kernel:
         self._bindings = Bindings()
         self._functions: list[str] = []
 
-    def reader(self, name: str, value: Value, *, run: int = 1, tile: Sequence[int | None] = ()) -> None:
+    def reader(self, name: str, value: Value, *, run: int = 1, tile: Sequence[Step] = ()) -> None:
         kind = scalars.scalar_type(value.dtype)
         if run > 1 and not expr.divides(run, value.shape[-1]):
             self.reader(f"{name}_one", value, tile=[*(tile or [1] * value.rank)[:-1], None])
@@ -71,7 +80,7 @@ class Kernel:
         lines = [*body.lines, f"return {_gather(kind, elements)};"]
         self._define(name, value.rank, lines, _run_type(kind, run))
 
-    def half_reader(self, name: str, value: Value, *, tile: Sequence[int | None]) -> None:
+    def half_reader(self, name: str, value: Value, *, tile: Sequence[Step]) -> None:
         """A reader of runs of 8 that gives them as f16, packed into a `vec4u`."""
         base, view = layout(value)
         while is_map(base, "cast") and base.dtype.bits >= base.inputs[0].dtype.bits:
@@ -86,7 +95,10 @@ class Kernel:
             body = self._body()
             start, within = _locate(body, view.shape, view.strides, 8, tile)
             words = f"{self._bindings.loader(base.op, 4)}({body.size((view.offset + start) // 8)})"
-            lines = [*body.lines, f"return select(vec4u(), {words}, {within or 'true'});"]
+            lines = [
+                *body.lines,
+                f"return select(vec4u(), {words}, {within});" if within else f"return {words};",
+            ]
         else:
             self.reader(f"{name}_floats", value, run=8, tile=tile)
             pairs = ", ".join(f"pack2x16float(x[{i}].{pair})" for i in range(2) for pair in ("xy", "zw"))
@@ -110,7 +122,7 @@ class Kernel:
         shape: Shape | None = None,
         window: View | None = None,
         run: int = 1,
-        tile: Sequence[int | None] = (),
+        tile: Sequence[Step] = (),
     ) -> None:
         """Store one of the task's results, or scratch, seen as `shape` or through a `window` into it.
 
@@ -193,26 +205,29 @@ class Kernel:
         self._functions.append("\n".join([header, textwrap.indent("\n".join(lines), "  "), "}"]))
 
 
-def _axes(shape: Shape, run: int, tile: Sequence[int | None]) -> list[tuple[Size, bool]]:
+def _axes(shape: Shape, run: int, tile: Sequence[Step]) -> list[tuple[Size, bool]]:
     """Each axis's extent in coordinates, and whether the template may go beyond it."""
     extents = [*shape[:-1], shape[-1] // run] if shape else []
-    steps = tile or [1] * len(shape)
+    steps = [step.step if isinstance(step, Unused) else step for step in tile or [1] * len(shape)]
     ragged = [step is None or not expr.divides(step, size) for step, size in zip(steps, shape, strict=True)]
     return list(zip(extents, ragged, strict=True))
 
 
 def _locate(
-    body: Body, shape: Shape, strides: Shape, run: int, tile: Sequence[int | None]
+    body: Body, shape: Shape, strides: Shape, run: int, tile: Sequence[Step]
 ) -> tuple[Size, str | None]:
     """Where a reader's coordinates lead once clamped, and the name of whether they were within bounds."""
     coordinates, inside = [], []
     for axis, (extent, ragged) in enumerate(_axes(shape, run, tile)):
         given = f"c{axis}"
         if ragged:
-            inside.append(f"{given} < {body.size(extent)}")
+            if not isinstance(tile[axis], Unused):
+                inside.append(f"{given} < {body.size(extent)}")
             given = body.let(f"min({given}, {body.size(extent - 1)})")
         coordinates.append(expr.index(given, extent))
-    return _position(coordinates, strides, run), body.let(" && ".join(inside)) if inside else None
+    # `&`, since each `&&` is a branch, and SwiftShader takes minutes to compile a few hundred of them.
+    within = body.let(" & ".join(f"({test})" for test in inside)) if inside else None
+    return _position(coordinates, strides, run), within
 
 
 def _position(coordinates: Sequence[Size], strides: Shape, run: int) -> Size:

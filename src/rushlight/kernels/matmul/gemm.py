@@ -8,7 +8,7 @@ from functools import partial
 
 from rushlight.core import expr
 from rushlight.ir.views import transpose
-from rushlight.kernels.builder import Kernel
+from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product, runs_along_k
 from rushlight.kernels.task import Declined, Launch, Route, at_most
 
@@ -22,10 +22,12 @@ class Tile:
     step: int
     thread_m: int
     thread_n: int
+    slices: int = 1
+    """Teams that split each step of K, which keeps a small tile's workgroup busy."""
 
     @property
     def threads(self) -> int:
-        return self.m * self.n // (self.thread_m * self.thread_n)
+        return self.slices * self.m * self.n // (self.thread_m * self.thread_n)
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +35,7 @@ class Tile:
 
 
 # Largest first. A larger tile does more with each load, but leaves a small product too few workgroups.
-TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8), Tile(32, 32, 32, 4, 8)]
+TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8), Tile(32, 32, 64, 4, 8, 4)]
 ENOUGH_GROUPS = 128
 
 
@@ -58,9 +60,9 @@ def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
     columns = tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
         if runs_along_k(operand):
-            kernel.reader(reader, operand, run=4, tile=(1, rows, tile.step))
+            kernel.reader(reader, operand, run=4, tile=(1, Unused(rows), tile.step))
         else:
-            kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, rows))
+            kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, Unused(rows)))
     kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     launch = kernel.launch(
@@ -71,6 +73,7 @@ def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
         tile_m=tile.m,
         tile_n=tile.n,
         step=tile.step,
+        slices=tile.slices,
         thread_m=tile.thread_m // 4,
         thread_n=tile.thread_n // 4,
         tiles_m=tiles_m,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rushlight.core import expr
 from rushlight.ir.views import narrow
-from rushlight.kernels.builder import Kernel
+from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.task import Declined, Launch, Route, at_most
 
@@ -41,6 +41,8 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
         return Declined(name, "the product is batched")
     if not isinstance(product.k, int) or not isinstance(product.n, int):
         return Declined(name, "the weight's shape is dynamic")
+    if product.k == 0 or product.n == 0:
+        return Declined(name, "the weight is empty")
     return Route(name, lambda: [_launch(name, product, tokens)], at_most(product.m, most))
 
 
@@ -69,9 +71,9 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
     if packed:
         codes, scales, group = packed
         kernel.raw_reader("load_codes", codes, 4)
-        kernel.reader("load_scale", scales, tile=(1, columns, None if blocks % chunk else 1))
+        kernel.reader("load_scale", scales, tile=(1, Unused(columns), None if blocks % chunk else 1))
     else:
-        kernel.reader("load_weight", product.b, run=block, tile=(1, columns, chunk * block))
+        kernel.reader("load_weight", product.b, run=block, tile=(1, Unused(columns), chunk * block))
     kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
     return kernel.launch(
         "gemv",

@@ -11,7 +11,7 @@ from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Value
 from rushlight.ir.views import transpose
 from rushlight.kernels import subgroup_matrices
-from rushlight.kernels.builder import Kernel
+from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product, runs_along_k
 from rushlight.kernels.task import Declined, Launch, Route, at_most, scratch
 
@@ -74,12 +74,12 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
             kernel.reader(
                 "load_scale",
                 packed.scales,
-                tile=(1, columns, 1 if expr.divides(tile.step, product.k) else None),
+                tile=(1, Unused(columns), 1 if expr.divides(tile.step, product.k) else None),
             )
         elif runs_along_k(operand):
-            kernel.half_reader(reader, operand, tile=(1, rows, tile.step))
+            kernel.half_reader(reader, operand, tile=(1, Unused(rows), tile.step))
         else:
-            kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, rows))
+            kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, Unused(rows)))
     kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     yield kernel.launch(

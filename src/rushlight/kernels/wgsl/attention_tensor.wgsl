@@ -57,8 +57,8 @@ fn run(group: i32, thread: i32) {
   // The last queries see the most keys, so they start first.
   let first_row = ({{ tiles }} - 1 - group / {{ key_heads }} % {{ tiles }}) * {{ tile_rows }};
   let batch = group / {{ key_heads * tiles }};
-  let top = thread / {{ lanes }} * {{ size }};
-  let row = top + thread % {{ size }};
+  let top = u32(thread) / {{ lanes }} % {{ tile_rows // size }} * {{ size }};
+  let row = i32(top) + thread % {{ size }};
   let part = thread % {{ lanes }} / {{ size }} * {{ share }};
   let query = (first_row + row) / {{ sharing }};
   let head = key_head * {{ sharing }} + (first_row + row) % {{ sharing }};

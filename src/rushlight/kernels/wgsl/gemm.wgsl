@@ -1,5 +1,7 @@
 // A {{ tile_m }} x {{ tile_n }} tile of a product, {{ step }} of K at a time, from outer products in registers.
 // Both operands are staged with K outermost, in blocks of 4 x 4, and fetched one step ahead.
+// {{ slices }} team(s) of threads each take a slice of every step, and add their sums at the end.
+$ set team_size = threads // slices
 $ set quads_m = tile_m // 4
 $ set quads_n = tile_n // 4
 $ set across = quads_n // thread_n
@@ -57,11 +59,23 @@ $ endfor
   }
 }
 
+fn total(place: i32) -> vec4f {
+  return staged[place]{% for slice in range(1, slices) %} + staged[place + {{ slice * team_size }}]{% endfor %};
+}
+
+// Stores what a team's `member` summed for its row `i` and its quad `j`.
+fn finish(batch: i32, tile: vec2i, member: i32, i: i32, j: i32, sum: vec4f, up: vec4f) {
+  let row = tile.y * {{ tile_m }} + (member / {{ across }} + i / 4 * {{ down }}) * 4 + i % 4;
+  let quad = tile.x * {{ quads_n // halves }} + member % {{ across }} + j * {{ across }};
+  store(batch, row, quad, {{ "silu4(sum) * up" if halves == 2 else "sum" }});
+}
+
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
   let x = thread % {{ across }};
-  let y = thread / {{ across }};
+  let y = thread / {{ across }} % {{ down }};
+  let slice = thread / {{ team_size }} * {{ step // slices }};
 $ for i in range(thread_m * 4)
 $ for j in range(thread_n)
   var sum{{ i }}_{{ j }} = vec4f();
@@ -79,13 +93,13 @@ $ endfor
 $ for r in range(rounds)
     ahead{{ r }} = fetch(thread + {{ r * threads }}, batch, tile, min(done + 1, {{ steps }} - 1) * {{ step // 4 }});
 $ endfor
-$ for k in range(step)
+$ for k in range(step // slices)
     {
 $ for j in range(thread_n)
-      let b{{ j }} = staged[{{ step * quads_m + k * quads_n + j * across }} + x];
+      let b{{ j }} = staged[{{ step * quads_m + k * quads_n + j * across }} + slice * {{ quads_n }} + x];
 $ endfor
 $ for i in range(thread_m)
-      let a{{ i }} = staged[{{ k * quads_m + i * down }} + y];
+      let a{{ i }} = staged[{{ k * quads_m + i * down }} + slice * {{ quads_m }} + y];
 $ for row in range(4)
 $ for j in range(thread_n)
       sum{{ i * 4 + row }}_{{ j }} = fma(vec4f(a{{ i }}[{{ row }}]), b{{ j }}, sum{{ i * 4 + row }}_{{ j }});
@@ -97,15 +111,29 @@ $ endfor
     workgroupBarrier();
   }
 
+$ if slices == 1
 $ for i in range(thread_m * 4)
 $ for j in range(thread_n // halves)
-$ set sum = "sum%d_%d" % (i, j)
-  store(
-    batch,
-    tile.y * {{ tile_m }} + (y + {{ i // 4 * down }}) * 4 + {{ i % 4 }},
-    tile.x * {{ quads_n // halves }} + x + {{ j * across }},
-    {{ "silu4(%s) * sum%d_%d" % (sum, i, j + thread_n // 2) if halves == 2 else sum }},
-  );
+  finish(batch, tile, thread, {{ i }}, {{ j }}, sum{{ i }}_{{ j }}, sum{{ i }}_{{ j + thread_n // 2 if halves == 2 else j }});
 $ endfor
 $ endfor
+$ else
+$ set at_once = [step * (quads_m + quads_n) // (threads * thread_n), thread_m * 4] | min
+$ for first in range(0, thread_m * 4, at_once)
+$ set count = [at_once, thread_m * 4 - first] | min
+$ for i in range(count)
+$ for j in range(thread_n)
+  staged[{{ (j * at_once + i) * threads }} + thread] = sum{{ first + i }}_{{ j }};
+$ endfor
+$ endfor
+  workgroupBarrier();
+  for (var cell = thread / {{ team_size }}; cell < {{ count * thread_n // halves }}; cell += {{ slices }}) {
+    let member = thread % {{ team_size }};
+    let place = (cell / {{ count }} * {{ at_once }} + cell % {{ count }}) * {{ threads }} + member;
+    let up = {{ "total(place + %d)" % (thread_n // 2 * at_once * threads) if halves == 2 else "vec4f()" }};
+    finish(batch, tile, member, {{ first }} + cell % {{ count }}, cell / {{ count }}, total(place), up);
+  }
+  workgroupBarrier();
+$ endfor
+$ endif
 }

@@ -80,7 +80,8 @@ $ endmacro
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
-  let team = thread / {{ lanes }};
+  // Unsigned, so that the driver can see that no matrix is out of bounds.
+  let team = u32(thread) / {{ lanes }} % {{ teams_m * teams_n }};
   let top = team / {{ teams_n }} * {{ down * size }};
   let left = team % {{ teams_n }} * {{ across // halves * size }};
 $ for i in range(down)
@@ -137,11 +138,11 @@ $ for j in range(0, across, 2)
 $ for r in range(0, size * quads, lanes)
   {
     let cell = thread % {{ lanes }} + {{ r }};
-    let row = tile.y * {{ tile_m }} + top + {{ i * size }} + cell / {{ quads }};
-    let place = first + cell / {{ quads }} * {{ spill }} + cell % {{ quads }};
+    let row = tile.y * {{ tile_m }} + i32(top) + {{ i * size }} + cell / {{ quads }};
+    let place = i32(first) + cell / {{ quads }} * {{ spill }} + cell % {{ quads }};
     let factor = {{ "load_factor(row)" if scaled else "1.0" }};
     let y = spilled[place] * factor;
-    store(batch, row, (tile.x * {{ columns }} + left + {{ j // halves * size }}) / 4 + cell % {{ quads }}, {{ "silu4(y) * spilled[place + %d] * factor" % quads if halves == 2 else "y" }});
+    store(batch, row, (tile.x * {{ columns }} + i32(left) + {{ j // halves * size }}) / 4 + cell % {{ quads }}, {{ "silu4(y) * spilled[place + %d] * factor" % quads if halves == 2 else "y" }});
   }
 $ endfor
   workgroupBarrier();

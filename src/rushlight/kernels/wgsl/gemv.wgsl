@@ -14,16 +14,17 @@ var<workgroup> squares: array<f32, {{ tokens * threads }}>;
 $ endif
 
 $ if packed
-// A nibble under a half's exponent reads as that nibble plus 1024, or plus 64 from four bits higher.
-// The excess, with the codes' own offset of 8, is taken off each block's sum.
-const EXCESS = vec4f(1032.0, 72.0, 1032.0, 72.0);
+// Converting to float is slow, so nibbles are put under an exponent instead, two to a shift: there they
+// read as themselves plus 256 and plus 16. That excess, with the codes' own 8, comes off each block's sum.
+const EXCESS = vec4f(264.0, 24.0, 264.0, 24.0);
+
+fn floats(first: u32, second: u32) -> vec4f {
+  let masked = vec4u(first, first, second, second) & vec4u(0x00078000u, 0x00780000u, 0x00078000u, 0x00780000u);
+  return bitcast<vec4f>(masked | vec4u(0x43800000u, 0x41800000u, 0x43800000u, 0x41800000u));
+}
 
 fn accumulate(total: vec4f, word: u32, low: vec4f, high: vec4f) -> vec4f {
-  let a = unpack2x16float((word & 0x000f000fu) | 0x64006400u);
-  let b = unpack2x16float((word & 0x00f000f0u) | 0x54005400u);
-  let c = unpack2x16float(((word >> 8u) & 0x000f000fu) | 0x64006400u);
-  let d = unpack2x16float(((word >> 8u) & 0x00f000f0u) | 0x54005400u);
-  return fma(vec4f(a.y, b.y, c.y, d.y), high, fma(vec4f(a.x, b.x, c.x, d.x), low, total));
+  return fma(floats(word >> 1u, word >> 9u), high, fma(floats(word << 15u, word << 7u), low, total));
 }
 $ endif
 
