@@ -48,7 +48,7 @@ class Trace:
 
     def element(self, value: Value, position: int) -> Size:
         """An integer that the host reads from an input, such as a position in a cache."""
-        if not isinstance(value.op, Input) or not value.dtype.is_integer:
+        if not isinstance(value.op, Input) or value.dtype.is_float:
             raise UnsupportedError(
                 "a size or position depends on a computed tensor; pass it as an integer input instead"
             )

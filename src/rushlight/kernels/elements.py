@@ -62,6 +62,23 @@ def ravel(coordinates: Sequence[Size], strides: Sequence[Size]) -> Size:
     return sum(c * stride for c, stride in zip(coordinates, strides, strict=True))
 
 
+def _steps(value: Value) -> list[list[int]] | None:
+    """How far each axis of a view moves along each axis of its operand, if no move carries into the next."""
+    view, shape = value.op, value.inputs[0].shape
+    assert isinstance(view, View)
+    steps = [[0] * value.rank for _ in shape]
+    for axis, stride in enumerate(view.strides):
+        counts = (expr.exact_quotient(stride, unit) for unit in dense_strides(shape))
+        if stride != 0:
+            found = next(((i, n) for i, n in enumerate(counts) if isinstance(n, int) and n > 0), None)
+            if found is None:
+                return None
+            steps[found[0]][axis] = found[1]
+    ends = (ravel([size - 1 for size in view.shape], along) for along in steps)
+    fits = all(expr.provably_le(end + 1, size) for end, size in zip(ends, shape, strict=True))
+    return steps if fits and view.offset == 0 else None
+
+
 class Body:
     """The statements of one WGSL function."""
 
@@ -105,6 +122,10 @@ class Body:
                 return self.let(f"i32({self.size(position)})")
             case Map():
                 return self.let(scalars.apply(value.node, [self.element(x, position) for x in value.inputs]))
+            case View() if isinstance(pad := value.inputs[0].op, Pad) and (steps := _steps(value)):
+                # Straight to the padded tensor's coordinates, which saves a convolution its divisions.
+                own = unravel(position, op.shape)
+                return self._pad(pad, value.inputs[0], [ravel(own, along) for along in steps])
             case View():
                 within = position if op.is_dense else ravel(unravel(position, op.shape), op.strides)
                 return self.element(value.inputs[0], op.offset + within)
@@ -116,7 +137,7 @@ class Body:
             case Take():
                 return self._take(op, value, position)
             case Pad():
-                return self._pad(op, value, position)
+                return self._pad(op, value, unravel(position, value.shape))
             case Concat():
                 return self._concat(op, value, position)
         raise AssertionError(f"{op} cannot be inlined")
@@ -157,20 +178,21 @@ class Body:
             row = self.let(f"checked_index({row}, {self.size(table.shape[0])})")
         return self.element(table, expr.index(row, table.shape[0]) * width + within)
 
-    def _pad(self, op: Pad, value: Value, position: Size) -> str:
+    def _pad(self, op: Pad, value: Value, padded: Sequence[Size]) -> str:
         x, filler = value.inputs
         inside, coordinates = [], []
-        for axis, coordinate in enumerate(unravel(position, value.shape)):
+        for axis, coordinate in enumerate(padded):
             size, step = x.shape[axis], op.spacing[axis]
             if (op.before[axis], op.after[axis], step) != (0, 0, 1):
                 shifted = self.let(self.size(coordinate - op.before[axis]))
-                coordinate = self._local(f"max(min({shifted} / {step}, {self.size(size - 1)}), 0)", size)
-                inside.append(f"{self.size(coordinate * step)} == {shifted}")
+                last = self.size(expr.maximum(size - 1, 0))  # As a u32, a negative place is beyond it too.
+                coordinate = self._local(f"i32(min(u32({shifted}) / {step}u, u32({last})))", size)
+                inside.append(f"({self.size(coordinate * step)} == {shifted})")
                 if expr.bounds(size)[0] == 0:
-                    inside.append(f"{self.size(size)} > 0")
+                    inside.append(f"({self.size(size)} > 0)")
             coordinates.append(coordinate)
         element = self._at(x, coordinates)
-        return self.let(f"select({self.element(filler, 0)}, {element}, {' && '.join(inside)})")
+        return self.let(f"select({self.element(filler, 0)}, {element}, {' & '.join(inside)})")
 
     def _concat(self, op: Concat, value: Value, position: Size) -> str:
         coordinates = unravel(position, value.shape)

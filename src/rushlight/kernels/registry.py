@@ -11,12 +11,14 @@ from rushlight.ir.graph import Primitive
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
 from rushlight.ir.reductions import Norm, Reduce, Softmax
+from rushlight.ir.sampling import Choose
 from rushlight.ir.sequences import Scan, Scatter, Sort
 from rushlight.kernels.attention import attention_routes
 from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
+from rushlight.kernels.sampling import choice_routes
 from rushlight.kernels.sequences import scan_routes, scatter_routes, sort_routes
 from rushlight.kernels.task import Declined, Route, Task
 
@@ -38,6 +40,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
     Scatter: Family(scatter_routes, spare_bindings=1),
+    Choose: Family(choice_routes, spare_bindings=2),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),
     Matmul: Family(matmul_routes, rereads=2, spare_bindings=1),

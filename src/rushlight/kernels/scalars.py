@@ -12,6 +12,7 @@ from rushlight.core.dtypes import DType, fits_device
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.elementwise import Map
 from rushlight.ir.graph import Node, Number
+from rushlight.ir.leaves import as_number
 from rushlight.ir.movement import Take
 from rushlight.kernels.prelude import raises_fault
 
@@ -68,13 +69,13 @@ _INT64_ESTIMATES = {
 }
 _BOOL = {
     **_DISCRETE,
-    **dict.fromkeys(("and", "mul", "minimum"), "{0} && {1}"),
-    **dict.fromkeys(("or", "add", "maximum"), "{0} || {1}"),
+    **dict.fromkeys(("and", "mul", "minimum"), "{0} & {1}"),
+    **dict.fromkeys(("or", "add", "maximum"), "{0} | {1}"),
     "xor": "{0} != {1}",
     "not": "!{0}",
     "abs": "{0}",
-    "lt": "!{0} && {1}",
-    "le": "!{0} || {1}",
+    "lt": "!{0} & {1}",
+    "le": "!{0} | {1}",
 }
 # What brings an i32 or f32 back into a narrower type.
 _NARROW = {
@@ -110,7 +111,7 @@ def literal(value: Number, dtype: DType) -> str:
 def cast(source: DType, target: DType) -> str:
     """A format string that converts its one argument."""
     if target is DType.BOOL:
-        return ("{0}", "{0} != 0", "magnitude_bits({0}) != 0u")[source.category]
+        return ("{0}", "{0} != 0", "!is_zero({0})")[source.category]
     if target is DType.I64 and source.is_float:
         return "float_to_int64({0})"
     return _NARROW.get(target, "{0}").replace("{0}", scalar_type(target) + "({0})")
@@ -133,6 +134,8 @@ def operation(name: str, operand: DType, result: DType) -> str:
 
 def apply(node: Node, arguments: Sequence[str]) -> str:
     assert isinstance(node.op, Map)
+    if node.op.name == "mul" and node.op.dtype.is_float and 0 in map(as_number, node.inputs):
+        return "strict_product({}, {})".format(*arguments)
     return operation(node.op.name, node.inputs[-1].dtype, node.op.dtype).format(*arguments)
 
 

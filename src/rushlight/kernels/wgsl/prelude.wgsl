@@ -1,6 +1,9 @@
 // Maths that is right on every driver. WGSL lets a compiler assume that floats are finite, and leaves
 // many built-ins undefined at the edges, so special values are made and tested through their bits.
-// Nothing here loops: these are inlined into loops, and Debian 12's lavapipe stops after 65,535 rounds in all.
+//
+// These are inlined many times over, so they keep to straight lines. A loop would count towards the 65,535
+// rounds after which Debian 12's lavapipe stops, and SwiftShader's compile time explodes with branches,
+// of which each `&&` and `||` is one.
 
 // A function, since a constant expression may not be infinite or NaN.
 fn from_bits(bits: u32) -> f32 {
@@ -17,6 +20,10 @@ fn nan() -> f32 {
 
 fn magnitude_bits(x: f32) -> u32 {
   return bitcast<u32>(x) & 0x7fffffffu;
+}
+
+fn is_zero(x: f32) -> bool {
+  return magnitude_bits(x) == 0u;
 }
 
 fn is_nan(x: f32) -> bool {
@@ -36,22 +43,30 @@ fn copy_sign(magnitude: f32, sign_of: f32) -> f32 {
 }
 
 fn float_eq(a: f32, b: f32) -> bool {
-  return a == b && !is_nan(a) && !is_nan(b);
+  return (a == b) & !is_nan(a) & !is_nan(b);
 }
 
 fn float_lt(a: f32, b: f32) -> bool {
-  return a < b && !is_nan(a) && !is_nan(b);
+  return (a < b) & !is_nan(a) & !is_nan(b);
 }
 
 fn float_le(a: f32, b: f32) -> bool {
-  return a <= b && !is_nan(a) && !is_nan(b);
+  return (a <= b) & !is_nan(a) & !is_nan(b);
 }
 
 // A GPU multiplies by the reciprocal, so 21 / 7 could fall just short of 3 and then be floored to 2.
 fn float_div(a: f32, b: f32) -> f32 {
   let quotient = a / b;
   let whole = round(quotient);
-  return select(quotient, whole, whole * b == a && is_finite(a) && is_finite(b));
+  let snapped = select(quotient, whole, (whole * b == a) & is_finite(a) & is_finite(b));
+  // A compiler may fold 0 / x to 0, and x / x to 1.
+  let alike = magnitude_bits(a) == magnitude_bits(b);
+  return select(snapped, nan(), is_nan(b) | (alike & (is_zero(b) | is_inf(b))));
+}
+
+// For a product with a constant zero, which a compiler may fold to 0 whatever the other factor is.
+fn strict_product(a: f32, b: f32) -> f32 {
+  return select(nan(), a * b, is_finite(a) & is_finite(b));
 }
 
 // An integer that orders as PyTorch sorts floats: zeros are equal, and NaN is the greatest.
@@ -75,7 +90,7 @@ fn float_exp(x: f32) -> f32 {
 fn float_expm1(x: f32) -> f32 {
   let tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x * (1.0 / 5040.0 + x / 40320.0)));
   let series = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * tail)));
-  return select(exp(x) - 1.0, series, abs(x) < 0.5 || is_nan(x));
+  return select(exp(x) - 1.0, series, (abs(x) < 0.5) | is_nan(x));
 }
 
 // log(1 + x) for x from -0.3 to 0.42, by the series of 2 atanh(x / (2 + x)).
@@ -89,13 +104,13 @@ fn log_series(x: f32) -> f32 {
 // promise only an absolute error near 1, and need not be exact at powers of two.
 fn scaled_log(x: f32, octave: f32, scale: f32) -> f32 {
   let bits = bitcast<u32>(x);
-  if (magnitude_bits(x) == 0u) { return -infinity(); }
-  if (bits >= 0x7f800000u) { return select(nan(), x, bits == 0x7f800000u); }
   let subnormal = bits < 0x800000u;
   let normal = bitcast<i32>(select(x, f32(bits), subnormal));
   let doublings = (normal - 0x3f3504f3) >> 23u;
   let rest = bitcast<f32>(normal - (doublings << 23u));
-  return f32(doublings - select(0, 149, subnormal)) * octave + log_series(rest - 1.0) * scale;
+  let usual = f32(doublings - select(0, 149, subnormal)) * octave + log_series(rest - 1.0) * scale;
+  let special = select(select(nan(), x, bits == 0x7f800000u), -infinity(), is_zero(x));
+  return select(usual, special, (bits == 0u) | (bits >= 0x7f800000u));
 }
 
 fn float_log(x: f32) -> f32 {
@@ -151,7 +166,6 @@ fn float_cos(x: f32) -> f32 {
 
 // Taylor's series within an eighth of a turn, unfolded by symmetry.
 fn float_atan2(y: f32, x: f32) -> f32 {
-  if (is_nan(x) || is_nan(y)) { return nan(); }
   let low = min(magnitude_bits(x), magnitude_bits(y));
   let high = max(magnitude_bits(x), magnitude_bits(y));
   let slope = select(select(from_bits(low) / from_bits(high), 1.0, low == high), 0.0, low == 0u);
@@ -160,21 +174,19 @@ fn float_atan2(y: f32, x: f32) -> f32 {
   let s = t * t;
   let tail = 1.0 / 9.0 + s * (-1.0 / 11.0 + s * (1.0 / 13.0 - s / 15.0));
   var angle = t * (1.0 + s * (-1.0 / 3.0 + s * (0.2 + s * (-1.0 / 7.0 + s * tail))));
-  if (far) { angle += 0.7853981634; }
-  if (magnitude_bits(y) > magnitude_bits(x)) { angle = 1.5707963268 - angle; }
-  if (bitcast<i32>(x) < 0) { angle = 3.1415926536 - angle; }
-  return copy_sign(angle, y);
+  angle = select(angle, 0.7853981634 + angle, far);
+  angle = select(angle, 1.5707963268 - angle, magnitude_bits(y) > magnitude_bits(x));
+  angle = select(angle, 3.1415926536 - angle, bitcast<i32>(x) < 0);
+  return select(copy_sign(angle, y), nan(), is_nan(x) | is_nan(y));
 }
 
 fn float_sqrt(x: f32) -> f32 {
-  if (x < 0.0) { return nan(); }
-  return select(x, sqrt(x), is_finite(x) && x != 0.0);
+  return select(select(x, sqrt(x), is_finite(x) & !is_zero(x)), nan(), x < 0.0);
 }
 
 fn float_rsqrt(x: f32) -> f32 {
-  if (magnitude_bits(x) == 0u) { return copy_sign(infinity(), x); }
-  if (x < 0.0 || is_nan(x)) { return nan(); }
-  return select(inverseSqrt(x), 0.0, is_inf(x));
+  let result = select(select(inverseSqrt(x), 0.0, is_inf(x)), copy_sign(infinity(), x), is_zero(x));
+  return select(result, nan(), (x < 0.0) | is_nan(x));
 }
 
 fn sigmoid(x: f32) -> f32 {
@@ -186,7 +198,7 @@ fn float_tanh(x: f32) -> f32 {
   let s = x * x;
   let series = x * (1.0 + s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0)))));
   let small = exp(-2.0 * abs(x));
-  return select(copy_sign((1.0 - small) / (1.0 + small), x), series, abs(x) < 0.25 || is_nan(x));
+  return select(copy_sign((1.0 - small) / (1.0 + small), x), series, (abs(x) < 0.25) | is_nan(x));
 }
 
 // Taylor's series near 0, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
@@ -196,7 +208,7 @@ fn erf(x: f32) -> f32 {
   let a = min(abs(x), 10.0);
   let t = 1.0 / (1.0 + 0.3275911 * a);
   let tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  return select(copy_sign(1.0 - tail * exp(-a * a), x), 1.1283791671 * x * series, a < 0.5 || is_nan(x));
+  return select(copy_sign(1.0 - tail * exp(-a * a), x), 1.1283791671 * x * series, (a < 0.5) | is_nan(x));
 }
 
 // A power from -31 to 31 by multiplication, so that 10 cubed is exactly 1000.
@@ -211,17 +223,15 @@ fn multiplied(base: f32, power: i32) -> f32 {
 }
 
 fn float_pow(base: f32, power: f32) -> f32 {
-  if (magnitude_bits(power) == 0u || float_eq(base, 1.0)) { return 1.0; }
-  if (is_nan(base) || is_nan(power)) { return nan(); }
   let whole = floor(power) == power;
-  if (base < 0.0 && !whole && is_finite(base)) { return nan(); }
   var size = exp2(float_log2(abs(base)) * power);
-  if (whole && abs(power) < 32.0) { size = multiplied(abs(base), i32(power)); }
-  if (base == 0.0 || is_inf(base) || is_inf(power)) {
-    size = select(select(0.0, infinity(), (abs(base) > 1.0) == (power > 0.0)), 1.0, abs(base) == 1.0);
-  }
-  let odd = whole && abs(power) < 16777216.0 && (i32(power) & 1) == 1;
-  return select(size, copy_sign(size, base), odd);
+  size = select(size, multiplied(abs(base), i32(power)), whole & (abs(power) < 32.0));
+  let limit = select(select(0.0, infinity(), (abs(base) > 1.0) == (power > 0.0)), 1.0, abs(base) == 1.0);
+  size = select(size, limit, is_zero(base) | is_inf(base) | is_inf(power));
+  let odd = whole & (abs(power) < 16777216.0) & ((i32(power) & 1) == 1);
+  let unreal = is_nan(base) | is_nan(power) | ((base < 0.0) & !whole & is_finite(base));
+  let result = select(select(size, copy_sign(size, base), odd), nan(), unreal);
+  return select(result, 1.0, is_zero(power) | float_eq(base, 1.0));
 }
 
 // a * b % m, where b < m < 2^24 and a < 2^25. The f32 quotient is off by a few, so what it leaves is small.
@@ -232,37 +242,41 @@ fn multiply_modulo(a: u32, b: u32, m: u32) -> u32 {
 // Exact, unlike a - b * trunc(a / b): a's mantissa times a power of two, modulo b's mantissa.
 fn float_fmod(a: f32, b: f32) -> f32 {
   let bits = vec2u(magnitude_bits(a), magnitude_bits(b));
-  if (!is_finite(a) || is_nan(b) || bits.y == 0u) { return nan(); }
-  if (bits.x < bits.y) { return a; }
   let exponents = max(bits >> vec2u(23u), vec2u(1u));
   let mantissas = bits - ((exponents - 1u) << vec2u(23u));
-  let gap = exponents.x - exponents.y;
-  let m = mantissas.y;
+  let gap = max(exponents.x, exponents.y) - exponents.y;
+  let m = max(mantissas.y, 1u);
   var power = (1u << (gap >> 3u)) % m;
   power = multiply_modulo(power << ((gap >> 2u) & 1u), power, m);
   power = multiply_modulo(power << ((gap >> 1u) & 1u), power, m);
   power = multiply_modulo(power << (gap & 1u), power, m);
   let left = f32(multiply_modulo(mantissas.x, power, m)) * 0x1p-23f;
-  return copy_sign(left * from_bits(exponents.y << 23u), a);
+  let result = select(copy_sign(left * from_bits(exponents.y << 23u), a), a, bits.x < bits.y);
+  return select(result, nan(), !is_finite(a) | is_nan(b) | is_zero(b));
+}
+
+// Whether a truncated division by b that leaves `left` is one step above the floored one.
+fn is_past_zero(left: f32, b: f32) -> bool {
+  return !is_zero(left) & ((left < 0.0) != (b < 0.0));
 }
 
 fn float_remainder(a: f32, b: f32) -> f32 {
   let left = float_fmod(a, b);
-  return select(left, left + b, left != 0.0 && (left < 0.0) != (b < 0.0));
+  return select(left, left + b, is_past_zero(left, b));
 }
 
 fn float_floor_divide(a: f32, b: f32) -> f32 {
-  if (b == 0.0) { return a / b; }
   let left = float_fmod(a, b);
-  return round((a - left) / b) - f32(left != 0.0 && (left < 0.0) != (b < 0.0));
+  let floored = select(round((a - left) / b) - f32(is_past_zero(left, b)), left, is_nan(left));
+  return select(floored, float_div(a, b), is_zero(b));
 }
 
 // Rounds to nearest even in integers: pack2x16float may truncate, and mishandles what overflows.
 fn half_bits(x: f32) -> u32 {
   let bits = magnitude_bits(x);
   var half = (bits - 0x38000000u + 0xfffu + ((bits >> 13u) & 1u)) >> 13u;
-  if (bits < 0x38800000u) { half = u32(round(abs(x) * 16777216.0)); }
-  if (bits >= 0x477ff000u) { half = select(0x7c00u, 0x7e00u, bits > 0x7f800000u); }
+  half = select(half, u32(round(abs(x) * 16777216.0)), bits < 0x38800000u);
+  half = select(half, select(0x7c00u, 0x7e00u, is_nan(x)), bits >= 0x477ff000u);
   return half | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
@@ -271,8 +285,8 @@ fn pack_halves(x: vec4f) -> vec2u {
 }
 
 fn round_to_f16(x: f32) -> f32 {
-  if (magnitude_bits(x) >= 0x477ff000u) { return select(copy_sign(infinity(), x), x, is_nan(x)); }
-  return unpack2x16float(half_bits(x)).x;
+  let beyond = select(copy_sign(infinity(), x), x, is_nan(x));
+  return select(unpack2x16float(half_bits(x)).x, beyond, magnitude_bits(x) >= 0x477ff000u);
 }
 
 fn round_to_bf16(x: f32) -> f32 {
@@ -281,14 +295,14 @@ fn round_to_bf16(x: f32) -> f32 {
 }
 
 fn fit_cache(x: f32) -> f32 {
-  if (magnitude_bits(x) >= 0x477ff000u && is_finite(x)) { raise_cache(); }
+  if ((magnitude_bits(x) >= 0x477ff000u) & is_finite(x)) { raise_cache(); }
   return x;
 }
 
 // `%` is wrong for negative operands on some drivers, so every remainder is built from division.
 fn floor_divide(a: i32, b: i32) -> i32 {
   let quotient = a / b;
-  return quotient - i32(quotient * b != a && (a < 0) != (b < 0));
+  return quotient - i32((quotient * b != a) & ((a ^ b) < 0));
 }
 
 fn divisor(b: i32) -> i32 {
@@ -308,29 +322,28 @@ fn square_eight_times(state: vec3i) -> vec3i {
 }
 
 fn int_pow(base: i32, power: i32) -> i32 {
-  if (power < 0) { return select(0, select(1, base, (power & 1) == 1), abs(base) == 1); }
   let halfway = square_eight_times(square_eight_times(vec3i(1, base, power)));
-  return square_eight_times(square_eight_times(halfway)).x;
+  let result = square_eight_times(square_eight_times(halfway)).x;
+  return select(result, 0, (power < 0) & (abs(base) != 1));
 }
 
 // int64 lives in an i32, so a result that leaves that range fails the call. `estimate` is the same
 // result in f32: a wrapped one differs from it by 2^31 or more.
 fn exact(result: i32, estimate: f32) -> i32 {
-  if (!is_finite(estimate) || abs(f32(result) - estimate) > 1e9) { raise_overflow(); }
+  if (!is_finite(estimate) | (abs(f32(result) - estimate) > 1e9)) { raise_overflow(); }
   return result;
 }
 
+// PyTorch leaves the result for infinity and NaN undefined, and T5 makes one only to discard it.
 fn float_to_int64(x: f32) -> i32 {
-  if (!is_finite(x) || x >= 2147483648.0 || x < -2147483648.0) { raise_overflow(); }
-  return i32(x);
+  if (is_finite(x) & ((x >= 2147483648.0) | (x < -2147483648.0))) { raise_overflow(); }
+  return select(0, i32(x), is_finite(x));
 }
 
 fn checked_index(position: i32, size: i32) -> i32 {
-  if (position < 0 || position >= size) {
-    raise_index();
-    return 0;
-  }
-  return position;
+  let within = u32(position) < u32(size);
+  if (!within) { raise_index(); }
+  return select(0, position, within);
 }
 
 fn silu4(x: vec4f) -> vec4f {
