@@ -8,6 +8,8 @@ from torch import nn
 from transformers import BertConfig, BertModel, ResNetConfig, ResNetForImageClassification
 
 BERT_TOKENS = 128
+# The error allowed against float32 eager PyTorch, as a share of the largest expected value.
+TOLERANCES = {"f32": 1e-3, "f16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class Workload:
 
     module: nn.Module
     inputs: tuple[torch.Tensor, ...]
+
+    def exported(self) -> torch.export.ExportedProgram:
+        return torch.export.export(self.module, self.inputs)
 
 
 class _FirstOutput(nn.Module):

@@ -23,12 +23,10 @@ import onnx
 import onnxruntime as ort
 import torch
 
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, TOLERANCES
 
 PROVIDER = "WebGpuExecutionProvider"
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
-# The error allowed against float32 eager PyTorch, as a share of the largest expected value.
-TOLERANCES = {"f32": 1e-3, "f16": 5e-2}
 
 Arrays = Sequence[np.ndarray]
 

@@ -78,11 +78,14 @@ class Loaded:
     def steps(self):
         return self.executable.plan.methods["forward"].steps
 
+    def interpret(self, *inputs):
+        return interpret(self.graph, inputs, self.state)
+
     def check(self, *inputs, tolerance=2e-5):
         """Run one call with poisoned scratch. Returns the dispatches that ran."""
         self.executable.poison_scratch()
         pending = self.executable.submit("forward", inputs)
-        for got, expected in zip(pending.result(), interpret(self.graph, inputs, self.state), strict=True):
+        for got, expected in zip(pending.result(), self.interpret(*inputs), strict=True):
             assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
             largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * largest)

@@ -19,6 +19,7 @@ from rushlight.passes.merge_linears import merge_linears
 from rushlight.passes.narrow_rows import narrow_rows
 from rushlight.passes.recognize_attention import recognize_attention
 from rushlight.passes.recognize_norms import recognize_norms
+from rushlight.passes.recognize_rope import recognize_rope
 from rushlight.passes.relayout_weights import relayout_weights
 from rushlight.passes.simplify_attention import simplify_attention
 from rushlight.passes.split_weights import split_weights
@@ -31,7 +32,14 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
     def has_kernel(node: Node) -> bool:
         return bool(choose_routes(Task(node, node.outputs, (), profile, {}))[0])
 
-    recognitions = [fold_constants, recognize_norms, recognize_attention, simplify_attention, compose_views]
+    recognitions = [
+        fold_constants,
+        recognize_norms,
+        recognize_rope,
+        recognize_attention,
+        simplify_attention,
+        compose_views,
+    ]
     fusions: list[Callable[[Graph], Graph]] = [
         narrow_rows,
         partial(fuse_swiglu, binding_bytes=profile.binding_bytes),

@@ -18,12 +18,12 @@ from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Expr, Shape, Size
 from rushlight.ir.elementwise import is_map
-from rushlight.ir.graph import Value
+from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.views import View, dense_strides, layout
 from rushlight.kernels import prelude, scalars
 from rushlight.kernels.bindings import WORDS, Bindings
 from rushlight.kernels.elements import Body, ravel, spell
-from rushlight.kernels.task import FAULT, Launch, Stored, Task
+from rushlight.kernels.task import Launch, Stored, Task
 from rushlight.plan.schema import Shader
 from rushlight.plan.storage import Storage
 
@@ -64,6 +64,8 @@ class Kernel:
         self.task = task
         self._bindings = Bindings()
         self._functions: list[str] = []
+        self._touched: dict[Stored, Size] = {}
+        """For buffers of which the dispatch reaches only a part: how many elements."""
 
     def reader(self, name: str, value: Value, *, run: int = 1, tile: Sequence[Step] = ()) -> None:
         kind = scalars.scalar_type(value.dtype)
@@ -73,6 +75,7 @@ class Kernel:
             self._define(name, value.rank, [f"return {_gather(kind, calls)};"], _run_type(kind, run))
             return
         body = self._body()
+        self._touch(value)
         start, within = _locate(body, value.shape, dense_strides(value.shape), run, tile)
         elements = [body.element(value, start + lane) for lane in range(run)]
         if within:
@@ -93,6 +96,7 @@ class Kernel:
             and view.strides[-1] == 1
         ):
             body = self._body()
+            self._touch(value)
             start, within = _locate(body, view.shape, view.strides, 8, tile)
             words = f"{self._bindings.loader(base.op, 4)}({body.size((view.offset + start) // 8)})"
             lines = [
@@ -146,6 +150,7 @@ class Kernel:
             self._define(name, rank, calls, takes=_run_type(kind, run))
             return
         body = self._body()
+        self._touched[target] = expr.product(view.shape)
         axes = _axes(view.shape, run, tile)
         for axis, (extent, ragged) in enumerate(axes):
             if ragged:
@@ -187,7 +192,7 @@ class Kernel:
         finally:
             _symbols.reset(token)
         buffers = self._bindings.buffers
-        traffic = sum(expr.product(b.shape) * b.storage.bits for b in buffers if b != FAULT) // 8
+        traffic = sum(self._touched.get(b, expr.product(b.shape)) * b.storage.bits for b in buffers) // 8
         return Launch(
             Shader(self.name, source, threads, self._bindings.writes), buffers, groups, flops, traffic
         )
@@ -195,6 +200,14 @@ class Kernel:
     def threads(self, wanted: int) -> int:
         """The largest power of two up to `wanted` that the device allows in a workgroup."""
         return 1 << min(wanted, self.task.profile.invocations).bit_length() - 1
+
+    def _touch(self, value: Value) -> None:
+        """A reader reaches no more of a buffer than it has elements, as in a lookup or a cache."""
+        for op in (node.op for node in ancestors([value])):
+            if isinstance(op, Stored):
+                self._touched[op] = expr.minimum(
+                    expr.product(op.shape), self._touched.get(op, 0) + value.numel
+                )
 
     def _body(self) -> Body:
         return Body(self._bindings, self.task.symbols)

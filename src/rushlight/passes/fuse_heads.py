@@ -39,7 +39,7 @@ def _append_heads(q: Value, keys: Value, values: Value, uses: Counter[Value]) ->
     heads, gains, eps = [q.inputs[0], k.inputs[0]], [], None
     norms = [unreshaped(x) for x in heads]
     if isinstance(norm := norms[0].op, Norm) and all(_is_head_norm(x, norm, q, uses) for x in norms):
-        heads = [reshape(x.inputs[0], head.shape) for x, head in zip(norms, heads, strict=True)]
+        heads = [reshape(unreshaped(x.inputs[0]), head.shape) for x, head in zip(norms, heads, strict=True)]
         gains, eps = [reshape(weights.stack([x.inputs[1] for x in norms]), (2, q.shape[3]))], norm.eps
     op = AppendHeads(keys.op.start, q.op.interleaved, eps)
     return Node(op, [*heads, v, key_cache, value_cache, *q.inputs[1:], *gains])

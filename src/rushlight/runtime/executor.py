@@ -126,7 +126,8 @@ class Executable:
         chosen = choose_dispatches(method, registers, frozenset([*read, *feed]))
         ports = {i: port for i, port in enumerate(method.outputs) if isinstance(port, Port)}
         sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
-        fetched = {ports[i].buffer: sizes[i] for i in read if sizes.get(i)}
+        # Outputs may share a buffer, and then the longest wins.
+        fetched = {ports[i].buffer: sizes[i] for i in sorted(filter(sizes.get, read), key=sizes.__getitem__)}
         if method.fault is not None:
             fetched[method.fault] = self.plan.buffers[method.fault].size
         with self.in_use():

@@ -1,0 +1,47 @@
+"""`rushlight profile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rushlight
+from rushlight.cli import options
+
+_MODEL = "A .pte or a bundle; a Hugging Face name or folder; or, for random weights, llama-3.2-1b."
+
+
+def profile(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+    inputs: Annotated[
+        Path | None, typer.Argument(metavar="[INPUTS.npz]", help="By default, zeros at the largest shapes.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", "-o", metavar="FILE.json", help="Write a trace for Perfetto.")
+    ] = None,
+    method: Annotated[str, typer.Option(metavar="NAME", help="The method to call.")] = "forward",
+    tokens: Annotated[int, typer.Option(metavar="N", min=1, help="A checkpoint's tokens in the call.")] = 1,
+    position: Annotated[int, typer.Option(metavar="N", min=0, help="A checkpoint's cached tokens.")] = 0,
+    data: options.Data = None,
+    weights: options.Weights = None,
+    kv_cache: options.KvCache = "f16",
+    precision: options.Precision = "f32",
+    adapter: options.Adapter = None,
+    profile: options.Profile = "native",
+    library: options.Library = None,
+) -> None:
+    """Show the GPU time, bytes a second and FLOP a second of each kernel in one call."""
+    from rushlight.api.load import is_bundle
+    from rushlight.cli import timings
+
+    with rushlight.Device(adapter, profile=profile, library=library) as device:
+        settings = {"device": device, "kv_cache": kv_cache, "precision": precision}
+        if model.endswith(".pte") or Path(model).is_file() or is_bundle(model):
+            timed = timings.of_program(rushlight.load(model, data=data, **settings), method, inputs)
+        else:
+            timed = timings.of_checkpoint(model, tokens, position, weights=weights, **settings)
+        print(f"{model} on {device.name}", *timings.table(timed), sep="\n")
+    if trace is not None:
+        timings.write_trace(timed, trace)

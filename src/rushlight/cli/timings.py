@@ -1,0 +1,79 @@
+"""What `rushlight profile` measures, as a table and as a trace."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rushlight
+from rushlight.api.arrays import to_array
+from rushlight.cli.arrays import read_arrays
+from rushlight.core.errors import InputError
+from rushlight.formats.files import replacing
+from rushlight.frontends.hf.random_weights import SHAPES
+from rushlight.llm.bench import random_engine, random_prompt
+from rushlight.llm.decoder import METHOD, In, Out
+from rushlight.runtime.timing import Timing, time_call
+
+
+def of_program(program: rushlight.Program, method: str, inputs: Path | None) -> list[Timing]:
+    program.load_method(method)
+    ports = program._executable.plan.methods[method].inputs
+    if inputs is None:
+        return time_call(program._executable, method, [np.zeros(p.largest, p.dtype.numpy) for p in ports])
+    if len(given := read_arrays(inputs)) != len(ports):
+        raise InputError(f"{method} takes {len(ports)} inputs, but {inputs} holds {len(given)}")
+    arrays = [to_array(x, port.dtype, i) for i, (x, port) in enumerate(zip(given, ports, strict=True))]
+    return time_call(program._executable, method, arrays)
+
+
+def of_checkpoint(
+    model: str, tokens: int, position: int, *, weights: str | None, **settings: Any
+) -> list[Timing]:
+    """One greedy step on `tokens` tokens, after `position` cached ones."""
+    context = position + tokens
+    if model in SHAPES and not Path(model).exists():
+        engine = random_engine(SHAPES[model], context=context, weights=weights or "int4", **settings)
+    else:
+        engine = rushlight.LLM(model, context=context, weights=weights, **settings)._engine
+    if tokens > engine.decoder.chunk:
+        raise InputError(f"one call takes at most {engine.decoder.chunk} tokens; lower --tokens")
+    ports = engine.executable.plan.methods[METHOD].inputs
+    inputs = [np.array([random_prompt(engine, tokens)]), np.array([position])]
+    inputs += [np.ones(port.largest, port.dtype.numpy) for port in ports[In.SETTINGS :]]
+    return time_call(engine.executable, METHOD, inputs, [Out.GREEDY])
+
+
+def table(timings: Sequence[Timing]) -> Iterator[str]:
+    """A row for each shader, slowest first. One kernel has a shader for each shape."""
+    shaders: defaultdict[tuple[int, str], list[Timing]] = defaultdict(list)
+    for timing in timings:
+        shaders[timing.shader, timing.kernel].append(timing)
+    total = sum(timing.seconds for timing in timings)
+    yield f"{'kernel':30}{'shader':>7}{'calls':>7}{'ms':>10}{'share':>7}{'us/call':>10}{'GB/s':>9}{'GFLOP/s':>10}"
+    for (shader, kernel), calls in sorted(shaders.items(), key=lambda item: -sum(t.seconds for t in item[1])):
+        seconds = max(sum(t.seconds for t in calls), 1e-9)
+        traffic, flops = sum(t.traffic for t in calls), sum(t.flops for t in calls)
+        yield (
+            f"{kernel:30}{shader:7}{len(calls):7}{seconds * 1e3:10.3f}{seconds / max(total, 1e-9):7.0%}"
+            f"{seconds / len(calls) * 1e6:10.1f}{traffic / seconds / 1e9:9.1f}{flops / seconds / 1e9:10.1f}"
+        )
+    yield f"{'total':37}{len(timings):7}{total * 1e3:10.3f}"
+
+
+def write_trace(timings: Sequence[Timing], path: Path) -> None:
+    """Chrome's trace-event format, with the dispatches laid end to end."""
+    events, start = [], 0.0
+    for timing in timings:
+        duration = timing.seconds * 1e6
+        details = {"shader": timing.shader, "flops": timing.flops, "bytes": timing.traffic}
+        where = {"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": duration}
+        events.append({"name": timing.kernel, "cat": timing.route, **where, "args": details})
+        start += duration
+    with replacing(path) as stream:
+        stream.write(json.dumps({"traceEvents": events}).encode())

@@ -1,0 +1,14 @@
+import json
+
+from tests.support.cli import cli
+
+
+def test_profile_prints_each_kernel_and_writes_a_trace(tmp_path):
+    trace = tmp_path / "trace.json"
+    result = cli("profile", "tiny-llama", "--position", "5", "--trace", str(trace))
+    assert result.code == 0, result.err
+    assert all(word in result.out for word in ("int4_gemv", "append_heads", "GB/s", "GFLOP/s"))
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert len(events) == int(result.out.splitlines()[-1].split()[1])
+    assert all(event["ph"] == "X" and event["args"]["bytes"] > 0 for event in events)
+    assert sum(event["dur"] for event in events) > 0
