@@ -12,6 +12,7 @@ from rushlight.core.dtypes import DType
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.decoder import build_decoder
 from rushlight.ir.leaves import Input
+from rushlight.ir.sampling import Choose
 from rushlight.plan.profile import Profile
 
 METHOD = "forward"
@@ -78,7 +79,7 @@ def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
     penalty = ir.select(settings, 0, 0)
     scores = ir.where(seen, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
     outputs = [logits]
-    for token in (ir.reduce("argmax", scores, [0]),):
+    for token in (Choose()(scores), Choose()(scores, ir.narrow(settings, 0, 1, 6))):
         outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
     extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
     chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))

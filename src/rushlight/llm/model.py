@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self, Unpack
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
-from rushlight.llm.defaults import Options, Request
+from rushlight.llm.defaults import Options
 from rushlight.llm.engine import load_engine
 from rushlight.llm.source import Name, read_source
 from rushlight.llm.stream import Completion, Stream
@@ -85,25 +84,33 @@ class LLM:
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's reply to a list of `{"role": ..., "content": ...}`."""
-        return _finish(self._reply(messages, self._source.defaults.request(options)))
+        return _finish(self._reply(messages, options))
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue a text or token ids, with no chat template. Without a tokenizer, `.text` is empty."""
-        return _finish(self._continuation(prompt, self._source.defaults.request(options)))
+        return _finish(self._continuation(prompt, options))
 
     def stream(self, messages_or_prompt: Messages | Prompt, **options: Unpack[Options]) -> Stream:
         """As `chat` or `generate`, but giving the text in pieces. The arguments are checked at once."""
         given: Any = messages_or_prompt
-        request = self._source.defaults.request(options)
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            return self._reply(given, request)
-        return self._continuation(given, request)
+            return self._reply(given, options)
+        return self._continuation(given, options)
 
     def logits(self, ids: Sequence[int] | Array) -> Array:
         """f32 `[vocabulary]`: the scores of the token after these ids alone."""
         prompt = _token_ids(ids)
         with self._alone():
             return self._engine.logits(prompt)
+
+    def bundle(self, folder: Name) -> None:
+        """Write a folder with a chat page that runs this model in a browser, from any static host.
+
+        The folder must be new, empty, or an earlier bundle, which is then replaced.
+        """
+        from rushlight.llm.bundle import bundle_llm  # Only bundling needs its imports.
+
+        bundle_llm(self._source, folder)
 
     def close(self) -> None:
         """Return the model's GPU memory."""
@@ -115,15 +122,16 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reply(self, messages: Messages, request: Request) -> Stream:
-        tokenizer = self._tokenizer()
-        if tokenizer.end_id is not None:  # Fine-tunes often name their end of turn only in the tokenizer.
-            request = replace(request, stop_ids=request.stop_ids | {tokenizer.end_id})
+    def _reply(self, messages: Messages, options: Options) -> Stream:
+        tokenizer, request = self._tokenizer(), self._source.reply_request(options)
         prompt = tokenizer.encode_chat(messages)
+        self._engine.check_prompt(prompt)
         return Stream(self._engine, self._turns, prompt, request, Detokenizer(tokenizer.decode, []))
 
-    def _continuation(self, prompt: Prompt, request: Request) -> Stream:
+    def _continuation(self, prompt: Prompt, options: Options) -> Stream:
+        request = self._source.defaults.request(options)
         ids = self._tokenizer().encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
+        self._engine.check_prompt(ids)
         has_text = self._source.tokenizer is not None or request.stop_strings
         decode = self._tokenizer().decode if has_text else lambda _: ""
         return Stream(self._engine, self._turns, ids, request, Detokenizer(decode, ids))

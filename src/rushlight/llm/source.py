@@ -18,7 +18,7 @@ from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.ir.reference import evaluate
 from rushlight.llm.decoder import METHOD, Decoder, checkpoint_decoder, with_choices
-from rushlight.llm.defaults import Defaults, read_defaults, token_ids
+from rushlight.llm.defaults import Defaults, Options, Request, read_defaults, token_ids
 from rushlight.llm.sampling import check_number
 from rushlight.llm.tokenizer import Tokenizer, read_tokenizer
 from rushlight.plan.profile import Profile
@@ -28,10 +28,17 @@ Name = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Source:
+    name: str
+    """The model's own name, without its owner or folder."""
     decoder: Callable[[Profile], Decoder]
     """The profile decides how many tokens one call may take."""
     tokenizer: Tokenizer | None
     defaults: Defaults
+
+    def reply_request(self, options: Options) -> Request:
+        """Fine-tunes often name their end of turn only in the tokenizer, so a reply stops there too."""
+        request, end_id = self.defaults.request(options), self.tokenizer.end_id if self.tokenizer else None
+        return request if end_id is None else replace(request, stop_ids=request.stop_ids | {end_id})
 
 
 def read_source(
@@ -58,7 +65,8 @@ def read_source(
         config, defaults = read_architecture(repository), read_defaults(repository)
         text = given or read_tokenizer(repository)
         checkpoint = open_checkpoint(repository, config, weights)
-    return Source(partial(checkpoint_decoder, checkpoint, context, cache_dtype, activations), text, defaults)
+    decoder = partial(checkpoint_decoder, checkpoint, context, cache_dtype, activations)
+    return Source(Path(model).resolve().name, decoder, text, defaults)
 
 
 def _read_text_settings(name: Name) -> tuple[Tokenizer, Defaults]:
@@ -83,7 +91,8 @@ def _read_pte(
         stop_ids = _exported_stop_ids(graphs)
     decoder = with_choices(graphs[METHOD], context or capacity, precision)
     tokenizer, defaults = (None, Defaults()) if name is None else _read_text_settings(name)
-    return Source(lambda _: decoder, tokenizer, replace(defaults, stop_ids=defaults.stop_ids | stop_ids))
+    defaults = replace(defaults, stop_ids=defaults.stop_ids | stop_ids)
+    return Source(Path(path).stem, lambda _: decoder, tokenizer, defaults)
 
 
 def _capacity(graph: ir.Graph | None) -> int:

@@ -34,7 +34,6 @@ class Stream:
     def __init__(
         self, engine: Engine, turns: Turns, prompt: Sequence[int], request: Request, detokenizer: Detokenizer
     ) -> None:
-        engine.check_prompt(prompt)
         self._engine = engine
         self._turns = turns
         self._prompt = prompt

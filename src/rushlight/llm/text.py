@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CHARACTER = 4
 
 
 class Detokenizer:
@@ -12,7 +13,8 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], preceding: Sequence[int]) -> None:
         self._decode = decode
-        self._shown = list(preceding[-1:])
+        endings = (list(preceding[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
+        self._shown = next((ids for ids in endings if _UNFINISHED not in decode(ids)), [])
         self._waiting: list[int] = []
 
     def push(self, token: int) -> str:
@@ -26,8 +28,7 @@ class Detokenizer:
     def rest(self) -> str:
         """The text of the tokens that have not been shown."""
         before, together = self._decode(self._shown), self._decode(self._shown + self._waiting)
-        is_extension = together.startswith(before) and not before.endswith(_UNFINISHED)
-        return together[len(before) :] if is_extension else self._decode(self._waiting)
+        return together[len(before) :] if together.startswith(before) else self._decode(self._waiting)
 
 
 class StopStrings:

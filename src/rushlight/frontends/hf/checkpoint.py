@@ -21,7 +21,7 @@ from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
 from rushlight.frontends.hf.progress import progress
 from rushlight.frontends.hf.repository import HubRepository, Repository
 from rushlight.frontends.hf.shards import Shards
-from rushlight.frontends.hf.weights import Part, lazy_tensors, parts_of, weight_format
+from rushlight.frontends.hf.weights import GROUP, Part, lazy_tensors, parts_of, weight_format
 from rushlight.ir import Value
 
 # More threads than this only queue for the interpreter's lock.
@@ -44,8 +44,10 @@ def read_architecture(repository: Repository) -> Config:
 def open_checkpoint(repository: Repository, config: Config, weights: str | None) -> Checkpoint:
     """Quantises now, unless that is cached. Everything else is read on upload."""
     dtype, shards = weight_format(weights, config.tensors()), Shards(repository)
+    if config.tied:
+        shards.tie()
     shards.check(replace(config, tied=config.tied and HEAD not in shards).tensors())
-    if dtype.is_float or config.width % quantize.GROUP:
+    if dtype.is_float or config.width % GROUP:
         config = _untied_if_head_differs(config, shards)
     if dtype.is_float:
         return Checkpoint(config, lazy_tensors(config.tensors(), dtype, partial(_floats, shards)))

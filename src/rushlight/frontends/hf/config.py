@@ -157,6 +157,8 @@ def _windows(family: str, config: Settings, layers: int) -> tuple[int | None, ..
         raise UnsupportedError(f"num_hidden_layers is {layers}, and at most {_MOST_LAYERS} are supported")
     enabled = config.flag("use_sliding_window") if family.startswith("qwen") else family == "mistral"
     window = config.count("sliding_window") if enabled and config.get("sliding_window") is not None else None
+    if family == "llama":
+        config.require_fixed({"sliding_window": ()}, " for Llama")
     first = config.count("max_window_layers", 28, least=0) if family.startswith("qwen") else 0
     kinds = config.get("layer_types", [_SLIDING if window and i >= first else _FULL for i in range(layers)])
     allowed = (_FULL, _SLIDING) if window else (_FULL,)

@@ -7,11 +7,11 @@ import numpy as np
 from rushlight.core.dtypes import Array, DType, pack_int4
 from rushlight.frontends.hf.weights import GROUP
 
-METHOD = 1
+METHOD = 2
 """Raise it whenever the results change, so that cached ones are made again."""
 
 # How far from zero to try placing a group's largest weight. Q4_0 always takes 8.
-_REACHES = (7.0, 7.4, 7.8, 8.2, 8.6)
+_REACHES = (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5)
 _TINY = np.float32(1e-30)
 
 
@@ -23,10 +23,10 @@ def quantize(rows: Array, dtype: DType) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         if dtype is DType.I8:
             scales = (np.maximum(highest, -lowest) / 127).astype(np.float16)
-            codes = _round(groups, scales, -127, 127)
+            codes = _round(groups * _reciprocal(scales), -127, 127)
         else:
             scales = _search_scales(groups, np.where(highest > -lowest, highest, lowest)).astype(np.float16)
-            codes = _round(groups, scales, -8, 7)
+            codes = _round(groups * _reciprocal(scales), -8, 7)
         flat = codes.astype(np.int8).T.reshape(-1)
     return pack_int4(flat) if dtype is DType.I4 else flat, scales
 
@@ -34,19 +34,29 @@ def quantize(rows: Array, dtype: DType) -> tuple[Array, Array]:
 def _search_scales(groups: Array, largest: Array) -> Array:
     """Of the least-squares scales for a few roundings, the one that leaves the smallest error.
 
-    A scale takes the sign that puts the largest weight on the side of -8, which has one code more.
+    Each weight's error counts in proportion to its square. Plain squared error would clip the large weights,
+    and on SmolLM2 that gives a worse perplexity than no search at all. A scale takes the sign that puts the
+    largest weight on the side of -8, which has one code more.
     """
-    best, best_fit = largest / -8, np.zeros_like(largest)
+    # Fresh temporaries would spend twice as long in page faults as the arithmetic takes.
+    relative, importance, codes, weighted = np.empty((4, *groups.shape), np.float32)
+    np.square(np.multiply(groups, _reciprocal(-largest), out=relative), out=importance)
+    best, best_fit = np.zeros_like(largest), np.zeros_like(largest)
     for reach in _REACHES:
-        codes = _round(groups, largest / -reach, -8, 7)
-        overlap = np.einsum("ij,ij->j", codes, groups)
-        scales = overlap / np.maximum(np.einsum("ij,ij->j", codes, codes), 1)
+        _round(np.multiply(relative, reach, out=codes), -8, 7)
+        np.multiply(codes, importance, out=weighted)
+        overlap = np.einsum("ij,ij->j", weighted, relative)
+        scales = overlap / np.maximum(np.einsum("ij,ij->j", weighted, codes), 1)
         fit = scales * overlap
         best, best_fit = np.where(fit > best_fit, scales, best), np.maximum(fit, best_fit)
-    return np.asarray(best)
+    return np.asarray(best * -largest)
 
 
-def _round(groups: Array, scales: Array, low: int, high: int) -> Array:
-    wide = scales.astype(np.float32)
-    codes: Array = groups * np.where(np.abs(wide) > _TINY, 1 / wide, np.float32(0))
-    return np.clip(np.rint(codes, out=codes), low, high, out=codes)
+def _reciprocal(x: Array) -> Array:
+    wide = x.astype(np.float32)
+    return np.where(np.abs(wide) > _TINY, 1 / wide, np.float32(0))
+
+
+def _round(x: Array, low: int, high: int) -> Array:
+    """In place."""
+    return np.clip(np.rint(x, out=x), low, high, out=x)

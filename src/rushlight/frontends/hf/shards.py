@@ -11,14 +11,14 @@ from safetensors import SafetensorError, safe_open
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, UnsupportedError
-from rushlight.frontends.hf.config import HEAD
+from rushlight.frontends.hf.config import EMBEDDING, HEAD
 from rushlight.frontends.hf.repository import Repository
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
-# A block and the quantiser's temporaries stay within a core's cache.
-_BLOCK_ELEMENTS = 1 << 17
+# Small enough to stay in cache, and large enough that threads seldom queue for the interpreter.
+_BLOCK_ELEMENTS = 1 << 18
 
 
 class Shards:
@@ -39,6 +39,11 @@ class Shards:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def tie(self) -> None:
+        """Tools that drop a shared tensor's second name may have kept either."""
+        if EMBEDDING not in self and HEAD in self:
+            self._tensors[EMBEDDING] = self._tensors.pop(HEAD)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """A tensor that nothing would read is refused too: the model would run, and be wrong."""

@@ -1,12 +1,14 @@
 $ from "lanes.wgsl" import across
-// A leader sums up some tokens: their best score and its place and, in a survey, their lowest score and
-// their total weight relative to the best. NaN is the best of all, so that it is noticed.
+// A leader sums up some tokens: their best score and its place and, in a survey, their lowest finite score
+// and their total weight relative to the best. NaN is the best of all, so that it is noticed.
 const LOWEST = -1e30;
 var<workgroup> leaders: array<vec4f, {{ threads }}>;
 
 fn no_leader() -> vec4f { return vec4f(-infinity(), {{ count }}.0, -LOWEST, 0.0); }
 
-fn leader_of(score: f32, place: i32) -> vec4f { return vec4f(score, f32(place), max(score, LOWEST), 1.0); }
+fn leader_of(score: f32, place: i32) -> vec4f {
+  return vec4f(score, f32(place), select(-LOWEST, score, score > LOWEST), 1.0);
+}
 
 fn combine(a: vec4f, b: vec4f) -> vec4f {
   let second = !is_nan(a.x) && (is_nan(b.x) || b.x > a.x || (b.x == a.x && b.y < a.y));
