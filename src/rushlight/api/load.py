@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeGuard
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import Model, float_type
 from rushlight.api.program import Program
+from rushlight.core.errors import InputError
 from rushlight.formats.files import File
 from rushlight.frontends.pte import load_pte
+from rushlight.plan.bundle import Bundle
+from rushlight.runtime.executor import Executable
 
 
 def load(
@@ -20,17 +25,31 @@ def load(
     kv_cache: str = "f16",
     precision: str = "f32",
 ) -> Program:
-    """Load an ExecuTorch program onto a GPU.
+    """Load an ExecuTorch program or a bundle onto a GPU.
 
     Args:
-        source: the path or the bytes of a `.pte`.
+        source: the path or the bytes of a `.pte`, or the folder of a bundle.
         data: the `.ptd` files that hold its external weights. No others are read.
         device: by default, one shared device on the best adapter.
         kv_cache: "f16" or "f32", for an LLM's keys and values.
         precision: "f16" rounds the operands of matrix products and convolutions to f16.
     """
+    if not is_bundle(source):
+        model = read_model(source, data, kv_cache, precision)
+        return Program(model.load(gpu_of(device)), model)
+    if data or (kv_cache, precision) != ("f16", "f32"):
+        raise InputError("a bundle is compiled already; give data, kv_cache and precision when you make it")
+    bundle, gpu = Bundle(Path(source)), gpu_of(device)
+    return Program(Executable(gpu, *bundle.best_plan(gpu.profile)), None)
+
+
+def is_bundle(source: File) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112 (it never raises)
+
+
+def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, precision: str) -> Model:
+    """A `.pte`, read without a device."""
     files = [data] if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) else data or []
-    model = Model(
+    return Model(
         load_pte(source, files, float_type("kv_cache", kv_cache)), float_type("precision", precision)
     )
-    return Program(model.load(gpu_of(device)), model)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from rushlight.api.arrays import is_torch, to_array, to_torch
+from rushlight.api.bundle import bundle_plans
 from rushlight.api.model import Model
 from rushlight.core.errors import InputError
 from rushlight.runtime.executor import Executable, Pending, Run
@@ -75,6 +77,15 @@ class Program:
         """Run `forward`. One output comes back bare, and several as a tuple."""
         results = self.load_method("forward").execute(inputs)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def bundle(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that runs this program in a browser, from any static host. State starts afresh.
+
+        The folder must be new, empty, or an earlier bundle, which is then replaced.
+        """
+        if self._model is None:
+            raise InputError("this program was loaded from a bundle; copy that folder instead")
+        bundle_plans(self._model.compile, folder)
 
     def reset(self) -> None:
         """Put caches and mutable buffers back to how they started."""

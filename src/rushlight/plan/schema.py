@@ -1,4 +1,7 @@
-"""The plan's records. A `Register` is a place in the method's integer program."""
+"""The plan's records. A `Register` is a place in the method's integer program.
+
+Bundles store these records field by field, so their names and meanings are part of the stored format.
+"""
 
 from __future__ import annotations
 
@@ -146,6 +149,8 @@ class Plan:
     buffers: tuple[Buffer, ...]
     shaders: tuple[Shader, ...]
     methods: Mapping[str, Method]
+    faults: tuple[str, ...] = tuple(FAULTS.values())
+    """The message for each word of a fault buffer."""
 
     @property
     def nbytes(self) -> int:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sized
 
 from rushlight.core.errors import FormatError
 from rushlight.plan.integers import OPERATIONS
 from rushlight.plan.schema import Dispatch, Method, Plan, Port, Role
-from rushlight.plan.storage import ALIGNMENT
+from rushlight.plan.storage import ALIGNMENT, Storage
+
+_LARGEST_RANK = 32
+# Far above any size, but it stops a chain of squarings from exhausting memory.
+_LARGEST_REGISTER = 2**512
 
 
 def validate(plan: Plan) -> None:
@@ -35,27 +41,45 @@ def _check_within(positions: Iterable[int | None], items: Sized, what: str) -> N
 
 
 def _check_program(method: Method) -> None:
-    for count, (op, a, b) in enumerate(method.program, start=len(method.symbols)):
-        if op != "const":
-            _check(op in OPERATIONS, "an instruction is unknown")
-            _check_within((a, b), range(count), "a register")
+    _check(all(-(2**31) <= s.low <= s.high < 2**31 for s in method.symbols), "a symbol's bounds are not i32")
+    magnitudes = [max(abs(symbol.low), abs(symbol.high)) for symbol in method.symbols]
+    for op, a, b in method.program:
+        if op == "const":
+            magnitudes.append(abs(a))
+            continue
+        _check(op in OPERATIONS, "an instruction is unknown")
+        _check_within((a, b), magnitudes, "a register")
+        bound = OPERATIONS[op] if op in ("add", "mul") else max
+        magnitudes.append(bound(magnitudes[a], magnitudes[b]))
+        _check(magnitudes[-1] <= _LARGEST_REGISTER, "a size can grow without limit")
     used = [
         *(r for guard in method.guards for r in (guard.left, guard.right)),
         *(r for port in (*method.inputs, *method.outputs) if isinstance(port, Port) for r in port.shape),
         *(r for d in method.dispatches for r in (*d.grid, d.flops, d.traffic)),
         *(route.when for step in method.steps for route in step.routes),
     ]
-    _check_within(used, range(len(method.symbols) + len(method.program)), "a register")
+    _check_within(used, magnitudes, "a register")
 
 
 def _check_ports(plan: Plan, method: Method) -> None:
     ports = [port for port in (*method.inputs, *method.outputs) if isinstance(port, Port)]
     _check_within([*(port.buffer for port in ports), method.fault], plan.buffers, "a buffer")
-    _check(all(len(port.shape) == len(port.largest) for port in ports), "a port has two ranks")
+    for port in ports:
+        _check(len(port.shape) == len(port.largest) <= _LARGEST_RANK, "a port's rank is wrong")
+        _check(port.storage is not Storage.I4, "a port holds int4")
+        _check(all(size >= 0 for size in port.largest), "a port has a negative size")
+    for port in method.inputs:
+        buffer = plan.buffers[port.buffer]
+        _check(buffer.role is Role.INPUT, "an input is written to another's buffer")
+        _check(port.storage.nbytes(math.prod(port.largest)) <= buffer.size, "an input exceeds its buffer")
+    if method.fault is not None:
+        buffer = plan.buffers[method.fault]
+        _check(buffer.role is Role.FAULT and buffer.size >= 4 * len(plan.faults), "the fault buffer is wrong")
     for symbol in method.symbols:
         _check_within([symbol.input], method.inputs, "an input")
         _check_within([symbol.axis], method.inputs[symbol.input].shape, "an axis")
         _check((symbol.axis is None) != (symbol.element is None), "a symbol has no single source")
+        _check((symbol.element or 0) >= 0, "a symbol comes from before its input")
 
 
 def _check_routes(method: Method) -> None:
@@ -77,7 +101,8 @@ def _check_dispatch(plan: Plan, dispatch: Dispatch) -> None:
     _check_within(dispatch.buffers, plan.buffers, "a buffer")
     shader = plan.shaders[dispatch.shader]
     _check(len(dispatch.buffers) == len(shader.writes), f"{shader.kernel} is given the wrong buffers")
+    uses = Counter(dispatch.buffers)
     for buffer, writes in zip(dispatch.buffers, shader.writes, strict=True):
         if writes:
-            _check(dispatch.buffers.count(buffer) == 1, f"{shader.kernel} binds a written buffer twice")
+            _check(uses[buffer] == 1, f"{shader.kernel} binds a written buffer twice")
             _check(plan.buffers[buffer].role is not Role.CONSTANT, f"{shader.kernel} writes a constant")

@@ -1,0 +1,56 @@
+"""`rushlight bundle`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import rushlight
+from rushlight.cli import options
+
+
+def bundle(
+    model: options.LlmName,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder, or an earlier bundle."),
+    ],
+    data: options.Data = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    tokenizer: options.Tokenizer = None,
+    kv_cache: options.KvCache = "f16",
+    precision: options.Precision = "f32",
+) -> None:
+    """Write a folder that runs a model in a browser. An LLM gets a chat page; a .pte too, with --tokenizer."""
+    from rushlight.api.bundle import bundle_plans
+    from rushlight.api.load import read_model
+    from rushlight.llm.bundle import bundle_llm
+    from rushlight.llm.source import read_source
+
+    if tokenizer is None and (Path(model).is_file() or model.endswith(".pte")):
+        if weights is not None or context is not None:
+            raise rushlight.Error(
+                "--weights and --context are for a chat page, which needs --tokenizer for a .pte"
+            )
+        bundle_plans(read_model(model, data, kv_cache, precision).compile, output)
+    elif data:
+        raise rushlight.Error("--data is for a .pte without --tokenizer")
+    else:
+        source = read_source(
+            model,
+            weights=weights,
+            context=context,
+            tokenizer=tokenizer,
+            kv_cache=kv_cache,
+            precision=precision,
+        )
+        bundle_llm(source, output)
+    size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
+    print(
+        f"Wrote {size / 1e6:,.1f} MB to {output}. Copy it to any static host, or try it at http://localhost:8000 with:"
+    )
+    print(f"  python -m http.server --bind 127.0.0.1 --directory {shlex.quote(str(output))}")

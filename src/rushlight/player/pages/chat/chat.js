@@ -1,0 +1,118 @@
+// The chat page. What the model or the user writes is only ever shown as text.
+
+import { Assistant } from "./assistant.js";
+import { find, loadWithProgress, make, showError } from "./page.js";
+
+const scroller = find("main", "scroller");
+const log = find("div", "messages");
+const field = find("textarea", "message");
+const composer = find("form", "composer");
+const send = find("button", "send");
+const stop = find("button", "stop");
+const restart = find("button", "restart");
+const suggestions = find("div", "suggestions");
+
+/** @type {import("./assistant.js").Message[]} */
+let messages = [];
+/** Ends the reply that is being written. @type {AbortController | undefined} */
+let writing;
+
+/** @param {AbortController} [controller] */
+function setWriting(controller) {
+  writing = controller;
+  send.hidden = restart.disabled = Boolean(writing);
+  stop.hidden = !writing;
+  stop.disabled = false;
+}
+
+/** Follows the end of the log through a change, unless the reader has scrolled away. @param {() => void} change */
+function following(change) {
+  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
+  change();
+  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+}
+
+/** @param {number} count @param {number} seconds Since the first token, whose time is the prompt's. */
+function describeSpeed(count, seconds) {
+  if (count < 2) return count ? "1 token" : "No reply";
+  return `${count} tokens · ${((count - 1) / seconds).toFixed(1)} tokens/s`;
+}
+
+/** @param {Assistant} assistant @param {string} content */
+async function ask(assistant, content) {
+  const question = make(
+    "article",
+    { className: "user" },
+    make("p", { className: "text", dir: "auto" }, content),
+  );
+  const text = make("p", { className: "text", dir: "auto" });
+  const note = make("p", { className: "quiet" });
+  const answer = make("article", { className: "assistant", ariaBusy: "true" }, text, note);
+  const asked = [...messages, { role: "user", content }];
+  const controller = new AbortController();
+  setWriting(controller);
+  showError();
+  log.append(question, answer);
+  scroller.scrollTop = scroller.scrollHeight;
+  try {
+    let started = 0;
+    let speed = "No reply";
+    for await (const reply of assistant.reply(asked, controller.signal)) {
+      started ||= performance.now();
+      speed = describeSpeed(reply.tokens.length, (performance.now() - started) / 1000);
+      following(() => {
+        text.textContent = reply.text;
+        note.textContent = reply.finishReason === "length" ? `${speed} · reached the length limit` : speed;
+      });
+    }
+    if (controller.signal.aborted) note.textContent = `${speed} · stopped`;
+    messages = [...asked, { role: "assistant", content: text.textContent ?? "" }];
+  } catch (error) {
+    question.remove();
+    answer.remove();
+    field.value ||= content;
+    showError(error);
+  } finally {
+    answer.ariaBusy = "false";
+    setWriting();
+  }
+}
+
+/** @param {Assistant} assistant */
+function start(assistant) {
+  document.title = find("h1", "name").textContent = assistant.settings.name;
+  if (assistant.settings.template === null) field.placeholder = "Write a text for the model to continue";
+  else suggestions.hidden = false;
+
+  composer.addEventListener("submit", () => {
+    const content = field.value.trim();
+    if (!content || writing) return;
+    field.value = "";
+    ask(assistant, content);
+  });
+  for (const button of suggestions.children) {
+    button.addEventListener("click", () => ask(assistant, button.textContent ?? ""));
+  }
+  send.disabled = restart.disabled = false;
+}
+
+composer.addEventListener("submit", (event) => event.preventDefault());
+field.addEventListener("keydown", (event) => {
+  // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches)
+    return;
+  event.preventDefault();
+  composer.requestSubmit();
+});
+stop.addEventListener("click", () => {
+  writing?.abort();
+  stop.disabled = true;
+});
+restart.addEventListener("click", () => {
+  messages = [];
+  log.replaceChildren();
+  showError();
+  field.focus();
+});
+
+Assistant.load(loadWithProgress()).then(start).catch(showError);

@@ -1,0 +1,181 @@
+"""A bundled LLM answers in its page as it does natively."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rushlight
+from rushlight.llm import decoder, npm
+from tests.support.browser import assert_tint_compiles, visitor
+from tests.support.checkpoints import write_checkpoint
+from tests.support.cli import cli
+
+AWKWARD = ["  I'M 12345\n\n你好 🦙", "<b>bold</b> & <img src=x onerror=alert(1)>", "it 's , fine ."]
+CONTEXT = 160
+REPLIES = """async ([folder, conversations, sampling, count]) => {
+  const { Assistant } = await import(`/${folder}/assistant.js`);
+  globalThis.assistant ??= await Assistant.load((await import(`/${folder}/rushlight.js`)).load(`/${folder}`, { profile }));
+  Object.assign(assistant.settings.sampling, sampling);
+  assistant.settings.max_tokens = count;
+  const replies = [];
+  for (const messages of conversations) {
+    let last;
+    for await (last of assistant.reply(messages));
+    replies.push({ ...last, prompt: assistant.encode(messages) });
+  }
+  return replies;
+}"""
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.fixture(scope="module")
+def llm(site, device, tmp_path_factory):
+    folder = write_checkpoint(
+        tmp_path_factory.mktemp("models") / "tiny-llama",
+        num_hidden_layers=1,
+        generation={"max_new_tokens": 12},
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "_SOFTWARE_CHUNK", 24)  # So that prompts take several chunks.
+        patch.setattr(decoder, "_GPU_CHUNK", 24)
+        with rushlight.LLM(folder, context=CONTEXT, device=device) as loaded:
+            loaded.bundle(site.root / "chat")
+            yield loaded
+
+
+def assert_replies_match(page, folder, llm, conversations, count, profile=None, **sampling):
+    page.evaluate("(profile) => { globalThis.profile = profile }", profile)
+    replies = page.evaluate(REPLIES, [folder, conversations, sampling, count])
+    for messages, reply in zip(conversations, replies, strict=True):
+        native = llm.chat(messages, max_tokens=count, temperature=0, **sampling)
+        assert reply["prompt"] == llm._source.tokenizer.encode_chat(messages)
+        assert (reply["tokens"], reply["text"]) == (native.tokens, native.text)
+        assert reply["finishReason"] == native.finish_reason
+
+
+@pytest.mark.parametrize("profile", ["software", pytest.param("baseline", marks=pytest.mark.slow)])
+def test_prompt_ids_and_greedy_tokens_are_the_native_ones(page, llm, profile):
+    """`baseline` also submits steps ahead, as on a GPU."""
+    longer = [user(AWKWARD[0]), {"role": "assistant", "content": "Yes"}, user("Go on")]
+    filling = [user("x" * (CONTEXT - 22))]
+    assert_replies_match(
+        page, "chat", llm, [*([user(x)] for x in AWKWARD), longer, longer, filling], 8, profile
+    )
+    assert_replies_match(page, "chat", llm, [longer], 12, profile, repetition_penalty=3)
+
+    def sampled(**cuts):
+        sampling = {"is_greedy": False, "temperature": 5, "repetition_penalty": 1, **cuts}
+        return [reply["tokens"] for reply in page.evaluate(REPLIES, ["chat", [longer] * 2, sampling, 8])]
+
+    first, second = sampled(top_k=0)
+    assert first != second
+    assert sampled(top_k=1) == [llm.chat(longer, max_tokens=8).tokens] * 2
+
+
+def say(page, text):
+    page.wait_for_selector("#send:enabled")
+    page.fill("#message", text)
+    page.press("#message", "Enter")
+
+
+def reply(page):
+    page.wait_for_selector("#send:visible")
+    return page.locator(".assistant .text").last.text_content()
+
+
+def test_a_conversation_in_the_page(page, site, llm):
+    page.goto(f"{site.url}/chat/")
+    say(page, AWKWARD[1])
+    first = llm.chat([user(AWKWARD[1])]).text
+    assert (page.title(), reply(page)) == ("tiny-llama", first)
+    assert (
+        page.text_content(".user .text") == AWKWARD[1] and not page.locator("#messages :is(b, img)").count()
+    )
+    assert "tokens/s" in page.inner_text(".assistant .quiet")
+
+    say(page, "x" * CONTEXT)
+    assert f"the model holds {CONTEXT}" in page.inner_text("#error:visible")
+    assert page.input_value("#message") == "x" * CONTEXT
+
+    say(page, "More")
+    assert (
+        reply(page)
+        == llm.chat([user(AWKWARD[1]), {"role": "assistant", "content": first}, user("More")]).text
+    )
+    assert page.locator("article").count() == 4 and not page.is_visible("#error")
+
+    page.click("#restart")
+    page.evaluate("""() => {
+      const stopAtText = new MutationObserver(() => {
+        if (!document.querySelector(".assistant .quiet")?.textContent) return;
+        stopAtText.disconnect();
+        document.querySelector("#stop").click();
+      });
+      stopAtText.observe(document.body, { subtree: true, childList: true });
+    }""")
+    say(page, "Stop me")
+    reply(page)
+    assert page.inner_text(".assistant .quiet") == "1 token · stopped"
+
+    page.click("#restart")
+    say(page, AWKWARD[1])
+    assert reply(page) == first
+    page.set_viewport_size({"width": 320, "height": 568})
+    assert page.evaluate("[...document.querySelectorAll('html, main')].every((x) => x.scrollWidth <= 320)")
+
+
+def test_the_page_names_a_missing_file(page, site, llm):
+    shutil.copytree(
+        site.root / "chat", site.root / "partial", ignore=shutil.ignore_patterns("tokenizer.json")
+    )
+    page.goto(f"{site.url}/partial/")
+    assert "Cannot read tokenizer.json" in page.inner_text("#error:visible")
+
+
+def test_tint_compiles_the_shaders_of_every_plan(page, site, llm):
+    assert_tint_compiles(page, site.root / "chat")
+
+
+def test_the_libraries_come_with_their_licences_and_are_those_that_are_type_checked(site, llm):
+    locked = json.loads((Path(__file__).parents[2] / "package-lock.json").read_text())["packages"]
+    for package in npm.PACKAGES:
+        assert locked[f"node_modules/@huggingface/{package.name}"]["integrity"] == package.integrity
+        assert "License" in (site.root / "chat" / "huggingface" / f"{package.name}.LICENSE.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (None, "there is no npm"),
+        ("echo offline >&2; exit 1", "npm could not fetch .*: offline"),
+        ("echo other > other.tgz", "npm gave other bytes"),
+    ],
+)
+def test_trouble_with_npm_is_named(llm, tmp_path, monkeypatch, script, reason):
+    (tmp_path / "npm").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "npm").chmod(0o755)
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(npm.shutil, "which", lambda *_, **__: script and str(tmp_path / "npm"))
+    with pytest.raises(rushlight.Error, match=reason):
+        llm.bundle(tmp_path / "site")
+    assert not (tmp_path / "site").exists()
+
+
+@pytest.mark.heavy
+def test_smollm2_answers_as_it_does_natively(browser, site, device):
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    assert cli("bundle", name, "-o", site.root / "smol", "--context", 512).code == 0
+    assert max(path.stat().st_size for path in (site.root / "smol").rglob("*")) < 25_000_000
+    with rushlight.LLM(name, context=512, device=device) as llm, visitor(browser) as page:
+        page.goto(f"{site.url}/smol/")
+        say(page, question)
+        assert reply(page) == llm.chat([user(question)]).text and "Paris" in reply(page)
+        site.requests.clear()
+        page.goto(f"{site.url}/blank.html")
+        assert_replies_match(page, "smol", llm, [[user(question)], [user(AWKWARD[0])]], 16)
+        assert not [path for path in site.requests if "/weights/" in path]

@@ -1,0 +1,150 @@
+"""Headless Chromium, a static server on loopback, and a bundle driven through the player from Python."""
+
+import base64
+import contextlib
+import functools
+import http.server
+import shutil
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from playwright.sync_api import sync_playwright
+
+import rushlight
+from rushlight.plan.bundle import Bundle
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_BRIDGE = Path(__file__).with_name("bridge.js")
+# Generous, since a software adapter compiles slowly on a busy machine.
+_PATIENCE_MS = 300_000
+
+
+@contextlib.contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert path, "the browser tests need Chromium on PATH: apt-get install chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--enable-unsafe-webgpu", *_QUIET])
+
+
+@contextlib.contextmanager
+def visitor(browser, **settings):
+    """A page with storage of its own. An exception that its scripts leave uncaught fails the test."""
+    with browser.new_context(**settings) as context:
+        context.set_default_timeout(_PATIENCE_MS)
+        page, uncaught = context.new_page(), []
+        page.on("pageerror", lambda error: uncaught.append(error))
+        yield page
+        assert not uncaught
+
+
+class _Handler(http.server.SimpleHTTPRequestHandler):
+    """A host with no special headers."""
+
+    def send_head(self):
+        self.server.requests.append(self.path)
+        return super().send_head()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def serving(root: Path):
+    """Gives `.root`, its `.url`, and the paths of the `.requests` so far."""
+    shutil.copy(_BRIDGE, root)
+    shutil.copy(Path(rushlight.__file__).parent / "player" / "rushlight.js", root)
+    (root / "blank.html").write_text("<!doctype html><link rel=icon href=data:,>")
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(_Handler, directory=root)
+    ) as server:
+        server.requests = []
+        server.handle_error = lambda *_: None  # A cancelled download breaks its pipe.
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield SimpleNamespace(
+                root=root, url=f"http://127.0.0.1:{server.server_port}", requests=server.requests
+            )
+        finally:
+            server.shutdown()
+
+
+class PlayerError(Exception):
+    def __init__(self, failure):
+        super().__init__(f"{failure['kind']}: {failure['message']}")
+
+
+class Played:
+    """A bundle that the player has loaded in a page of the same site. It takes and gives NumPy arrays."""
+
+    def __init__(self, page, folder, **options):
+        self._page = page
+        self.profile, self.method_names = self._ask("load", f"/{folder}", options)
+        self.last_run = []
+
+    def execute(self, inputs, method="forward", **options):
+        """An input that is a dict goes to the player as it is."""
+        given = [x if isinstance(x, dict) else _packed(np.asarray(x)) for x in inputs]
+        results, ran = self._ask("execute", method, given, options)
+        self.last_run = [(dispatch["kernel"], dispatch["route"]) for dispatch in ran]
+        return [_unpacked(x) if isinstance(x, dict) else x for x in results]
+
+    def recorded(self):
+        """The label and the grid of each dispatch that WebGPU itself was given by the latest call."""
+        return [tuple(dispatch) for dispatch in self._ask("recorded")]
+
+    def reset(self):
+        self._ask("reset")
+
+    def close(self):
+        self._ask("close")
+
+    def _ask(self, action, *arguments):
+        script = "async (request) => (await import('/bridge.js')).answer(...request)"
+        reply = self._page.evaluate(script, [action, *arguments])
+        if "failure" in reply:
+            raise PlayerError(reply["failure"])
+        return reply["result"]
+
+
+def _packed(array):
+    array = as_played(array)
+    kind = "BigInt64" if array.dtype == np.int64 else array.dtype.name.capitalize()
+    return {
+        "kind": f"{kind}Array",
+        "bytes": base64.b64encode(array.tobytes()).decode(),
+        "shape": list(array.shape),
+    }
+
+
+def _unpacked(tensor):
+    dtype = tensor["kind"].removesuffix("Array").removeprefix("Big").lower()
+    return np.frombuffer(base64.b64decode(tensor["bytes"]), dtype).reshape(tensor["shape"])
+
+
+def as_played(array):
+    """An array in the type that the player gives for it: JavaScript has none for bool or bfloat16."""
+    return array.astype({"bool": "uint8", "bfloat16": "float32"}.get(array.dtype.name, array.dtype))
+
+
+def assert_tint_compiles(page, folder):
+    """Every shader of a bundle's plans, but those that enable a feature which the adapter lacks."""
+    bundle = Bundle(folder)
+    shaders = {shader for stored in bundle.manifest.plans for shader in bundle.read_plan(stored)[0].shaders}
+    script = """async (shaders) => {
+      const adapter = await navigator.gpu.requestAdapter();
+      const requiredFeatures = ["shader-f16", "subgroups"].filter((name) => adapter.features.has(name));
+      const device = await adapter.requestDevice({ requiredFeatures });
+      const problems = [];
+      for (const [kernel, code] of shaders) {
+        if (/enable f16/.test(code) && !device.features.has("shader-f16")) continue;
+        const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
+        problems.push(...messages.filter(({ type }) => type === "error").map(({ message }) => `${kernel}: ${message}`));
+      }
+      device.destroy();
+      return problems;
+    }"""
+    problems = page.evaluate(script, [[shader.kernel, shader.source] for shader in shaders])
+    assert not problems, problems
