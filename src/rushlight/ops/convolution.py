@@ -43,14 +43,24 @@ def convolution(
 
 
 @lowers("et_vk.conv_with_clamp")
-def conv_with_clamp(*arguments: object) -> Value:
-    *options, low, high = arguments
-    y = convolution(*options)  # type: ignore[arg-type]
-    for name, bound in (("maximum", low), ("minimum", high)):
-        # The exporter spells an open bound as an infinity, or as the largest number of some type.
-        if isinstance(bound, int | float) and abs(bound) < float(np.finfo(np.float32).max):
-            y = ir.apply(name, y, bound)
-    return y
+def conv_with_clamp(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    low: float | None,
+    high: float | None,
+) -> Value:
+    y = convolution(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    # The exporter spells an open bound as an infinity, or as the largest number of some type.
+    largest = float(np.finfo(np.float32).max)
+    y = y if low is None or low <= -largest else ir.apply("maximum", y, low)
+    return y if high is None or high >= largest else ir.apply("minimum", y, high)
 
 
 @lowers("aten.im2col")

@@ -64,7 +64,7 @@ def embedding_4bit(
 
 
 def _codes(packed: Value, columns: Size | None = None, *, low_first: bool) -> Value:
-    """The codes in bytes `[N, K / 2]`, less any padding after `columns`. `low_first` is the nibbles' order."""
+    """The codes in bytes `[N, K / 2]`, less any padding after `columns`."""
     stored = packed.op
     if not isinstance(stored, Constant) or packed.dtype.bits != 8 or packed.rank != 2:
         raise UnsupportedError(f"a 4-bit weight must be a constant matrix of bytes, not {packed}")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.errors import ShapeError, UnsupportedError
+from rushlight.core.expr import Size
 from rushlight.ir import Value
 from rushlight.ops.convolution import convolution
 from rushlight.ops.quantization import (
@@ -69,9 +70,30 @@ def q8ta_linear(
 
 
 @lowers("et_vk.q8ta_conv2d", "et_vk.q8ta_conv2d_pw", "et_vk.q8ta_conv2d_dw")
-def q8ta_conv2d(*arguments: object) -> Value:
-    *options, dilation, groups, activation = arguments
-    return q8ta_conv2d_transposed(*options, None, dilation, groups, activation)  # type: ignore[arg-type, call-arg]
+def q8ta_conv2d(
+    x: Value,
+    scale: float,
+    zero: int,
+    codes: Value,
+    _sums: Value,
+    scales: Value,
+    out_scale: float,
+    out_zero: int,
+    bias: Value | None,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    activation: str,
+) -> Value:
+    if codes.rank == 3:  # A depthwise weight is `[H, W, OC]`.
+        weight = ir.unsqueeze(ir.move_axis(codes, 2, 0), 1)
+    else:
+        filters = ir.move_axis(_filters(codes, x.shape[1], kernel, groups), -1, 2)
+        weight = ir.reshape(filters, (codes.shape[0], *filters.shape[2:]))
+    sums = convolution(_centred(x, zero), weight, None, stride, padding, dilation, False, (), groups)
+    return _requantized(_rescaled(sums, scale, scales, bias, 1), activation, out_scale, out_zero)
 
 
 @lowers("et_vk.q8ta_conv2d_transposed")
@@ -88,17 +110,17 @@ def q8ta_conv2d_transposed(
     kernel: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
-    output_padding: Sequence[int] | None,
+    output_padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
     activation: str,
 ) -> Value:
-    """Without `output_padding`, the ordinary convolution."""
-    transposed = output_padding is not None
-    weight = _filters(codes, x.shape[1], kernel, groups, transposed=transposed)
-    options = stride, padding, dilation, transposed, output_padding or (), groups
-    y = _rescaled(convolution(_centred(x, zero), weight, None, *options), scale, scales, bias, 1)
-    return _requantized(y, activation, out_scale, out_zero)
+    filters = ir.move_axis(_filters(codes, x.shape[1], kernel, groups), -1, 1)
+    weight = ir.reshape(filters, (x.shape[1], *filters.shape[2:]))
+    sums = convolution(
+        _centred(x, zero), weight, None, stride, padding, dilation, True, output_padding, groups
+    )
+    return _requantized(_rescaled(sums, scale, scales, bias, 1), activation, out_scale, out_zero)
 
 
 @lowers("et_vk.q8ta_add")
@@ -153,17 +175,10 @@ def _requantized(y: Value, activation: str, scale: float, zero: int) -> Value:
     return quantize(ir.apply("maximum", y, 0) if activation == "relu" else y, scale, zero, *INT8_RANGE)
 
 
-def _filters(
-    codes: Value, channels: expr.Size, kernel: Sequence[int], groups: int, *, transposed: bool
-) -> Value:
-    """PyTorch's weight, from padded rows ordered (height, width, channel) or a depthwise `[H, W, OC]`."""
-    if codes.rank == 3:
-        return ir.unsqueeze(ir.move_axis(codes, 2, 0), 1)
-    outputs, inputs = codes.shape[0], channels // groups
+def _filters(codes: Value, channels: Size, kernel: Sequence[int], groups: int) -> Value:
+    """`[groups, outputs, height, width, inputs]`, from one padded row for each output channel."""
+    outputs, inputs = codes.shape[0] // groups, channels // groups
     depth = inputs * expr.product(kernel)
     if not expr.provably_le(depth, codes.shape[1]):
         raise ShapeError(f"the weight {codes} is too small for {inputs} channels and the kernel {kernel}")
-    rows = ir.reshape(ir.narrow(codes, 1, 0, depth), (groups, outputs // groups, *kernel, inputs))
-    if transposed:
-        return ir.reshape(ir.move_axis(rows, -1, 1), (channels, outputs // groups, *kernel))
-    return ir.reshape(ir.move_axis(rows, -1, 2), (outputs, inputs, *kernel))
+    return ir.reshape(ir.narrow(codes, 1, 0, depth), (groups, outputs, *kernel, inputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,11 +17,8 @@ from rushlight.ops.registry import lowers
 from rushlight.ops.windows import Slide, along, gathered, leading_axes, per_axis, slides, windows
 
 
-def _register(rank: int) -> None:
-    """A list of one number serves every axis, so only an op's name tells how many axes it pools."""
-
-    @lowers(f"aten.max_pool{rank}d_with_indices")
-    def max_pool_with_indices(
+def _max_pool_of_rank(rank: int, *, indices: bool) -> Callable[..., list[Value]]:
+    def lowering(
         x: Value,
         kernel: Sequence[int],
         stride: Sequence[int] = (),
@@ -29,10 +26,14 @@ def _register(rank: int) -> None:
         dilation: Sequence[int] = (1,),
         ceil_mode: bool = False,
     ) -> list[Value]:
-        return _max_pool(x, _sliding(per_axis(kernel, rank), stride, padding, dilation, ceil_mode))
+        results = _max_pool(x, _sliding(per_axis(kernel, rank), stride, padding, dilation, ceil_mode))
+        return results if indices else results[:1]
 
-    @lowers(f"aten.avg_pool{rank}d")
-    def avg_pool(
+    return lowering
+
+
+def _avg_pool_of_rank(rank: int) -> Callable[..., Value]:
+    def lowering(
         x: Value,
         kernel: Sequence[int],
         stride: Sequence[int] = (),
@@ -44,15 +45,14 @@ def _register(rank: int) -> None:
         axes = _sliding(per_axis(kernel, rank), stride, padding, (1,), ceil_mode)
         return _avg_pool(x, axes, count_padding, divisor)
 
-    if rank == 2:
-
-        @lowers("aten.max_pool2d")
-        def max_pool(*arguments: object) -> Value:
-            return max_pool_with_indices(*arguments)[0]  # type: ignore[arg-type]
+    return lowering
 
 
-_register(2)
-_register(3)
+# A list of one number serves every axis, so only an op's name tells how many axes it pools.
+for _rank in (2, 3):
+    lowers(f"aten.max_pool{_rank}d_with_indices")(_max_pool_of_rank(_rank, indices=True))
+    lowers(f"aten.avg_pool{_rank}d")(_avg_pool_of_rank(_rank))
+lowers("aten.max_pool2d")(_max_pool_of_rank(2, indices=False))
 
 
 @lowers("aten._adaptive_avg_pool2d", "aten._adaptive_avg_pool3d")

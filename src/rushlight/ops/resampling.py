@@ -19,7 +19,8 @@ from rushlight.ir import Operand, Value
 from rushlight.ops.registry import lowers
 from rushlight.ops.windows import along, clamp, gathered
 
-_ZEROS, _BORDER, _REFLECTION = range(3)
+# ATen's numbers for what lies beyond an image. 1 repeats the border.
+_ZEROS, _REFLECTION = 0, 2
 
 
 class Filter(NamedTuple):
@@ -98,6 +99,7 @@ def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: 
     sizes, spatial = x.shape[2:], x.rank - 2
     if grid.rank != x.rank or grid.shape[-1] != spatial:
         raise ShapeError(f"cannot sample {x} at the grid {grid}")
+    ir.require_le(1, expr.product(sizes), "cannot sample an empty image")
     mixer = {0: _LINEAR, 1: None, 2: _CUBIC}[mode]
     rank, tap_axes = x.rank + spatial, range(x.rank, x.rank + spatial)
     positions, weights = [], []
@@ -139,7 +141,7 @@ def pixel_unshuffle(x: Value, factor: int) -> Value:
 def grid_priors(x: Value, stride: int, offset: float) -> Value:
     """Each pixel's column and row, in the image that `x` is a feature map of."""
     height, width = x.shape[-2:]
-    places = ir.where(ir.iota(2) < 1, along(ir.iota(width), [1], 3), along(ir.iota(height), [0], 3))
+    places = ir.where(ir.iota(2) < 1, *(ir.coordinate((height, width, 2), axis) for axis in (1, 0)))
     return ir.reshape((places + offset) * stride, (height * width, 2))
 
 
@@ -194,9 +196,8 @@ def _interpolate(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer
     positions, weights = [], []
     for tap_axis, resize in enumerate(resizes, x.rank):
         places = _places(resize, 0.0, True) if align_corners else _places(resize, 0.5) - 0.5
-        if mixer is _LINEAR:  # PyTorch copies an axis whose size stays, whatever factor was asked for.
-            same = ir.apply("eq", resize.old, resize.new)
-            places = ir.where(same, ir.iota(resize.new), places) if resize.factor else places
+        if mixer is _LINEAR and resize.factor:  # PyTorch copies an axis that its factor leaves as long.
+            places = ir.where(ir.apply("eq", resize.old, resize.new), ir.iota(resize.new), places)
         taps, weight = _taps(along(places, [resize.axis], rank), tap_axis, mixer)
         positions.append(_inside(taps, resize.old))
         weights.append(weight)
@@ -210,8 +211,9 @@ def _antialiased(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer
         step, rank = resize.step(align_corners), x.rank + 1
         stretch = ir.apply("maximum", step, 1.0)
         centres = along(_places(resize, 0.5, align_corners), [resize.axis], rank)
-        # One more than the widest stretch, since a factor may give a step above the sizes' ratio.
-        widest = expr.ceildiv(resize.old * (1 if not resize.factor else 2), expr.maximum(resize.new - 1, 1))
+        # A dynamic step has no number yet, but it is at most this ratio.
+        bound = expr.ceildiv(resize.old, expr.maximum(resize.new - 1, 1))
+        widest = max(math.ceil(step), 1) if isinstance(step, float) else bound
         count = expr.minimum(mixer.taps * widest + 1, resize.old)
         first = ir.apply("maximum", ir.apply("floor", centres - stretch * (mixer.taps / 2) + 0.5), 0)
         taps = first + along(ir.iota(count), [x.rank], rank)

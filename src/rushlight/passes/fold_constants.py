@@ -10,7 +10,7 @@ from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.ir.elementwise import Map, is_map
 from rushlight.ir.graph import Graph, Value, substitute
-from rushlight.ir.leaves import Constant, as_number, constant, full
+from rushlight.ir.leaves import Constant, Fill, as_number, constant, full
 from rushlight.ir.movement import Concat, Pad
 from rushlight.ir.reference import evaluate
 from rushlight.ir.views import View
@@ -61,6 +61,13 @@ def computed(value: Value) -> Array:
     return evaluate([value], {}, expr.upper)[0]
 
 
+def is_static(value: Value) -> bool:
+    """Whether neither its shape nor a setting of its op depends on a dynamic size."""
+    settings = (value.shape, *vars(value.op).values())
+    sizes = (size for item in settings for size in (item if isinstance(item, tuple) else [item]))
+    return not any(isinstance(size, expr.Expr) for size in sizes)
+
+
 def _fold_numbers(graph: Graph) -> Graph:
     """Float arithmetic on tensors that are one number throughout, whatever their shape."""
     numbers: dict[Value, Value] = {}
@@ -74,19 +81,11 @@ def _fold_numbers(graph: Graph) -> Graph:
 
 
 def _is_foldable(value: Value) -> bool:
-    op = value.op
-    if not all(isinstance(size, int) for size in value.shape) or expr.upper(value.numel) > _MOST_ELEMENTS:
-        return False
-    match op:
-        case View():
-            return all(isinstance(size, int) for size in (*op.strides, op.offset))
-        case Pad():
-            return all(isinstance(size, int) for size in (*op.before, *op.after))
-        case Map():  # Integer arithmetic can fail, and should do so on the call.
-            return not value.dtype.is_integer
-        case Constant():
-            return value.dtype is not DType.I4
-    return isinstance(op, Concat) or as_number(value) is not None
+    if isinstance(value.op, Map):  # Integer arithmetic can fail, and should do so on the call.
+        is_plain = not value.dtype.is_integer
+    else:
+        is_plain = isinstance(value.op, Constant | Fill | View | Pad | Concat) and value.dtype is not DType.I4
+    return is_plain and is_static(value) and expr.upper(value.numel) <= _MOST_ELEMENTS
 
 
 def _only_widens(value: Value) -> bool:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 
+from rushlight.core import expr
 from rushlight.core.dtypes import Array
-from rushlight.core.expr import Expr
 from rushlight.ir.elementwise import Map, is_map
 from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.leaves import Constant, Fill, Iota, as_number
-from rushlight.ir.movement import Concat, Pad, Take
+from rushlight.ir.movement import Concat, Pad
 from rushlight.ir.views import View, layout, strided
-from rushlight.passes.fold_constants import computed
+from rushlight.passes.fold_constants import computed, is_static
 
 HIDDEN = -1e20
 """A term so low that any score added to it is lost in the rounding."""
+_MOST_ELEMENTS = 1 << 22
 
 
 def unrepeated(x: Value) -> Value:
@@ -27,20 +28,21 @@ def unrepeated(x: Value) -> Value:
 
 
 def fixed(mask: Value) -> Array | None:
-    """The elements, if they are the same on every call."""
+    """The elements, if they are the same on every call and few enough to work out here."""
     for node in ancestors([mask]):
-        if not isinstance(node.op, Constant | Fill | Iota | View | Map | Pad | Concat | Take):
+        if not isinstance(node.op, Constant | Fill | Iota | View | Map | Pad | Concat):
             return None
-        if _is_dynamic(tuple(vars(node.op).values())):
+        if not is_static(node.outputs[0]) or expr.upper(node.outputs[0].numel) > _MOST_ELEMENTS:
             return None
     return computed(mask)
 
 
 def may_hide_a_row(mask: Value) -> bool:
     """Whether a whole row might be minus infinity."""
-    if (array := fixed(mask)) is not None:
-        return bool((array == -math.inf).all(axis=-1).any())
-    return _may_be_infinite(mask)
+    if not _may_be_infinite(mask):
+        return False
+    array = fixed(mask)
+    return array is None or bool((array == -math.inf).all(axis=-1).any())
 
 
 def _may_be_infinite(x: Value) -> bool:
@@ -50,7 +52,3 @@ def _may_be_infinite(x: Value) -> bool:
         return any(map(_may_be_infinite, x.inputs[1:]))
     number = as_number(x)
     return x.dtype.is_float and (number is None or math.isinf(number))
-
-
-def _is_dynamic(setting: object) -> bool:
-    return any(map(_is_dynamic, setting)) if isinstance(setting, tuple) else isinstance(setting, Expr)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 
-from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape
 from rushlight.ir.attention import Attention
 from rushlight.ir.elementwise import apply, is_map, where, widen
-from rushlight.ir.graph import Graph, Value, substitute
+from rushlight.ir.graph import Graph, Operand, Value, substitute
 from rushlight.ir.leaves import as_number
 from rushlight.ir.matmul import Matmul
-from rushlight.ir.reductions import Softmax
-from rushlight.ir.reductions import reduce as reduce_axes
+from rushlight.ir.reductions import Softmax, reduce
 from rushlight.ir.views import broadcast_to, layout, move_axis, reshape, strided, unreshaped
 from rushlight.passes.compose_views import composed
 from rushlight.passes.masks import HIDDEN, may_hide_a_row, unrepeated
@@ -24,11 +21,11 @@ from rushlight.passes.patterns import either_way, operands, plain, reduced, spre
 
 @dataclass(frozen=True)
 class _Scores:
-    """`product * scale`, plus each of `masks`."""
+    """`product * scale`, plus any `mask`."""
 
     product: Value
     scale: float = 1.0
-    masks: tuple[Value, ...] = ()
+    mask: Value | None = None
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -50,13 +47,12 @@ def _attention(mixed: Value, uses: Counter[Value]) -> Value | None:
     (q, q_scale), (k, k_scale) = (_unscaled(_by_head(x, outer)) for x in scores.product.inputs)
     v = composed(move_axis(_by_head(values, outer), 2, 3))
     shape = (*outer, *weights.shape[1:])
-    masks = [unrepeated(reshape(mask, shape)) for mask in scores.masks]
-    masks = [reduce(lambda a, b: a + b, masks)] if masks else []
+    masks = [unrepeated(reshape(scores.mask, shape))] if scores.mask else []
     op = Attention(scores.scale * q_scale * k_scale, None)
     heads = op(*(move_axis(x, 1, 2) for x in (q, k, v)), *(broadcast_to(mask, shape) for mask in masks))
     if masks and softmax is plain(weights) and may_hide_a_row(masks[0]):
         # Attention gives zeros for a query that sees no key, where an unguarded softmax gives NaN.
-        is_blind = apply("eq", reduce_axes("max", masks[0], [3], keep=True), -math.inf)
+        is_blind = apply("eq", reduce("max", masks[0], [3], keep=True), -math.inf)
         heads = where(move_axis(is_blind, 1, 2), math.nan, heads)
     return reshape(move_axis(heads, 2, 1), mixed.shape)
 
@@ -95,16 +91,28 @@ def _is_only_reader(weights: Value, softmax: Value, uses: Counter[Value]) -> boo
 
 def _scores(x: Value, depth: int = 8) -> _Scores | None:
     """The depth keeps the search out of what a mask was computed from."""
-    if isinstance(plain(x).op, Matmul):
-        return _Scores(plain(x))
+    x = plain(x)
+    if isinstance(x.op, Matmul):
+        return _Scores(x)
     if depth == 0:
         return None
+
+    def before(inner: _Scores) -> Operand:
+        return unrepeated(reshape(inner.mask, x.shape)) if inner.mask else 0.0
+
     if (scaled := _scaling(x)) and (inner := _scores(scaled[0], depth - 1)):
-        masks = tuple(broadcast_to(unrepeated(mask) * scaled[1], mask.shape) for mask in inner.masks)
-        return _Scores(inner.product, inner.scale * scaled[1], masks)
-    for rest, mask in _maskings(x):
+        mask = broadcast_to(apply("mul", before(inner), scaled[1]), x.shape) if inner.mask else None
+        return _Scores(inner.product, inner.scale * scaled[1], mask)
+    for rest, term in either_way(x, "add"):
         if inner := _scores(rest, depth - 1):
-            return _Scores(inner.product, inner.scale, (*inner.masks, mask))
+            mask = widen(unrepeated(term)) + before(inner) if inner.mask else widen(unrepeated(term))
+            return replace(inner, mask=broadcast_to(mask, x.shape))
+    if is_map(x, "where"):
+        condition, *sides = x.inputs
+        for side, filler in enumerate(map(as_number, sides)):
+            if filler is not None and filler <= HIDDEN and (inner := _scores(sides[1 - side], depth - 1)):
+                terms = (filler, before(inner)) if side == 0 else (before(inner), filler)
+                return replace(inner, mask=broadcast_to(where(unrepeated(condition), *terms), x.shape))
     return None
 
 
@@ -116,23 +124,11 @@ def _scaling(x: Value) -> tuple[Value, float] | None:
     return None
 
 
-def _maskings(x: Value) -> list[tuple[Value, Value]]:
-    """Each way to see `x` as some scores plus an f32 mask."""
-    ways = [(rest, widen(unrepeated(mask))) for rest, mask in either_way(x, "add")]
-    if choice := operands(x, "where"):
-        condition, *sides = choice
-        for hidden, filler in enumerate(map(as_number, sides)):
-            if filler is not None and filler <= HIDDEN:
-                terms = (filler, 0.0) if hidden == 0 else (0.0, filler)
-                ways.append((sides[1 - hidden], where(unrepeated(condition), *terms)))
-    return [(rest, broadcast_to(mask, plain(x).shape)) for rest, mask in ways]
-
-
 def _batch_and_heads(scores: _Scores) -> Shape:
     """The two axes that the product's first was made of, which a mask or the queries may still show."""
     planes = scores.product.shape[0]
-    for x in (*scores.masks, unreshaped(scores.product.inputs[0])):
-        if x.rank == 4 and x.shape[0] * x.shape[1] == planes and isinstance(x.shape[1], int):
+    for x in (scores.mask, unreshaped(scores.product.inputs[0])):
+        if x and x.rank == 4 and x.shape[0] * x.shape[1] == planes and isinstance(x.shape[1], int):
             return x.shape[:2]
     return (1, planes) if isinstance(planes, int) else (planes, 1)
 
@@ -144,6 +140,6 @@ def _by_head(x: Value, outer: Shape) -> Value:
 def _unscaled(x: Value) -> tuple[Value, float]:
     """SDPA's decomposition scales queries and keys, which would give each a dispatch and a buffer."""
     base, view = layout(x)
-    if base.dtype is not DType.F32 or is_map(base, "cast") or (scaled := _scaling(base)) is None:
+    if (scaled := _scaling(base)) is None:
         return x, 1.0
     return composed(strided(scaled[0], view.shape, view.strides, view.offset)), scaled[1]

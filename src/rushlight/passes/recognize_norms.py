@@ -65,7 +65,7 @@ def _normalized(value: Value) -> _Found | None:
         if not (shifted and (parts := with_number(shifted, "add")) and (squares := _averaged(parts[0]))):
             continue
         pair = operands(squares, "mul")
-        if not pair or spread_along_rows(spread, *squares.shape) is None:
+        if not pair or spread_along_rows(spread, *squares.shape) is not spread.inputs[0]:
             continue
         forms = [_uncentered(y, squares.shape) for y in (x, *pair)]
         if len({(plain(y), center) for y, center in forms}) == 1:

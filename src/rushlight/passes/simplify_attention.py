@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from rushlight.passes.masks import HIDDEN, fixed, unrepeated
 
 def simplify_attention(graph: Graph) -> Graph:
     replacements: dict[Value, Value] = {}
+    without_mask = cache(_without_mask)  # The layers of a model share their mask.
     for node in graph.nodes():
         if not isinstance(op := node.op, Attention):
             continue
@@ -24,7 +26,7 @@ def simplify_attention(graph: Graph) -> Graph:
         keys, values = _distinct_heads(k), _distinct_heads(v)
         if keys.shape[2] == values.shape[2] != k.shape[2]:
             k, v = keys, values
-        if masks and (unmasked := _without_mask(op, masks[0])):
+        if masks and (unmasked := without_mask(op, masks[0])):
             op, masks = unmasked, []
         if (q, k, v, *masks) != node.inputs:
             replacements[node.outputs[0]] = op(q, k, v, *masks)

@@ -1,0 +1,60 @@
+"""Matrix products."""
+
+from math import nan
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from rushlight.testing import Call, Case, Dim, integers, randn, suite, values
+
+
+@suite()
+def products():
+    rows, depth = Dim("rows", max=9), Dim("depth", max=7)
+    yield Case(
+        "matrices",
+        lambda x, y, bias, stack: {
+            "mm": x @ y,
+            "addmm": torch.addmm(bias, x, y, beta=0.5, alpha=-2),
+            "bmm": torch.bmm(stack, stack.transpose(1, 2)),
+        },
+        [randn(rows, depth), randn(depth, 5), randn(5), randn(2, 3, depth)],
+        calls=[Call(), Call(rows=2, depth=0), Call(rows=0), Call(rows=3, depth=5)],
+    )
+    yield Case(
+        "vectors_and_batches",
+        lambda x, y, vector: {
+            "broadcast": x[:, None] @ y,
+            "dot": vector @ vector,
+            "column": functional.linear(x, vector),
+            "row": vector @ y,
+            "addbmm": torch.addbmm(vector, x, y[:2], alpha=2),
+        },
+        [randn(2, 3, 4), randn(3, 4, 4), randn(4)],
+        via="compile",
+    )
+    yield Case(
+        "other_types",
+        lambda i, codes, half, ignored: {
+            "int64": torch.addmm(i, i, i, alpha=2),  # Beyond the integers that f32 holds.
+            "int8": torch._int_mm(codes, codes.T),
+            "half": torch.baddbmm(ignored, half, half, beta=0, alpha=2.0**-10),
+        },
+        [
+            integers(3, 3, low=5000, high=9000),
+            integers(3, 8, low=-128, high=128, dtype="int8"),
+            randn(1, 2, 2, mean=300, dtype="float16"),
+            values([nan], "float16"),
+        ],
+        via="compile",
+    )
+    yield Case(
+        "gelu_epilogue",
+        lambda x, weight: functional.gelu(x @ weight, approximate="tanh"),
+        [values([[-14.0, 21.0, 1000.0]]), values(torch.eye(3).tolist())],
+        calls=[Call(dispatches=1)],
+    )
+    yield Case(
+        "force_fp16", nn.Linear(12, 7), [randn(2, rows, 12)], export_options={"force_fp16": True}, atol=4e-3
+    )
