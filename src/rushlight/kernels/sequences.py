@@ -1,4 +1,4 @@
-"""Kernels for running totals, sorting and scattering. None has a barrier, and every run gives the same bits."""
+"""Kernels for running totals, sorting and scattering. None has a barrier or a race."""
 
 from __future__ import annotations
 
