@@ -27,16 +27,25 @@ SETTINGS = [
 SIZE = 5003
 
 
+def operands(scores, settings, penalty):
+    seen = np.arange(len(scores)) % 3 == 0
+    return [np.asarray(scores, np.float32), seen, np.array([penalty, *settings], np.float32)]
+
+
 def chooser(device, size):
     def build(trace):
-        scores, settings = trace.input((size,), DType.F32), trace.input((6,), DType.F32)
-        return trace.finish([Choose()(scores), Choose()(scores, settings)])
+        inputs = (
+            trace.input((size,), DType.F32),
+            trace.input((size,), DType.BOOL),
+            trace.input((7,), DType.F32),
+        )
+        return trace.finish([Choose(draws)(*inputs) for draws in (False, True)])
 
     executable = Model({"forward": ir.trace(build)}).load(device._gpu)
 
-    def choose(scores, settings):
+    def choose(scores, settings, penalty=1.0):
         executable.poison_scratch()
-        inputs = [np.asarray(x, np.float32) for x in (scores, settings)]
+        inputs = operands(scores, settings, penalty)
         return tuple(x.item() for x in executable.submit("forward", inputs).result())
 
     return choose
@@ -52,8 +61,9 @@ def check_draws(choose, size, settings, draws):
     for draw in range(draws):
         scores = generator.normal(-4, (0.1, 1, 3)[draw % 3], size).astype(np.float32)
         scores[generator.integers(size, size=size // 10)] = -np.inf
-        seeded = np.array([*settings, *generator.integers(1 << 24, size=2)], np.float32)
-        assert choose(scores, seeded) == (scores.argmax(), Choose().evaluate(int, scores, seeded).item())
+        given = scores, [*settings, *generator.integers(1 << 24, size=2)], (1.0, 1.2)[draw % 2]
+        expected = (Choose(draws).evaluate(int, *operands(*given)).item() for draws in (False, True))
+        assert choose(*given) == tuple(expected)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)

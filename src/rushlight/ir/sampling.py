@@ -9,26 +9,33 @@ import numpy as np
 from rushlight.core.dtypes import Array, DType
 from rushlight.ir.graph import Live, Primitive, Type, Value
 
+SETTINGS = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "first_seed", "second_seed")
+
 
 @dataclass(frozen=True)
 class Choose(Primitive):
-    """The place of the first highest of `scores [V]`, as `[1]`; or -1 if that score is NaN or infinite.
+    """The token with the first highest score, as `[1]`; or -1 if that score is NaN or infinite.
 
-    A second operand makes it a draw from the scores' softmax. It holds the temperature, top-k (0 for all),
-    top-p, min-p, and two random integers below 2^24. A cut keeps whatever ties with its last token.
+    Operands: `logits [V]`, the `seen [V]` tokens that the penalty applies to, and `SETTINGS` as f32. Only a
+    draw reads more than the penalty. Top-k is 0 for all, and the seeds are random integers below 2^24. A cut
+    keeps whatever ties with its last token.
 
-    The draw is the highest score after Gumbel noise. Unlike a walk along the cumulative distribution, that
+    A draw is the highest score after Gumbel noise. Unlike a walk along the cumulative distribution, that
     seldom changes when scores are rounded differently, so a seed survives a change of route.
     """
+
+    draws: bool
 
     def infer(self, *inputs: Value) -> Type:
         return Type((1,), DType.I64)
 
     def evaluate(self, live: Live, *arrays: Array) -> Array:
-        scores = arrays[0].astype(np.float64)
+        logits, seen, settings = (array.astype(np.float64) for array in arrays)
+        penalty, temperature, top_k, top_p, min_p, *seeds = settings
+        scores = np.where(seen, np.where(logits < 0, logits * penalty, logits / penalty), logits)
         if not np.isfinite(scores.max()):
             return np.array([-1])
-        for temperature, top_k, top_p, min_p, *seeds in arrays[1:]:
+        if self.draws:
             scores = (scores - scores.max()) / temperature
             kept = scores >= _lowest_kept(scores, int(top_k), top_p)
             kept &= np.exp(scores) >= min_p

@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Value
+from rushlight.ir.sampling import SETTINGS, Choose
 from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Launch, Route, Stored, Task, scratch
 
@@ -24,7 +26,7 @@ _TALLY_WORDS = _BINS + 4
 
 
 def choice_routes(task: Task) -> Iterator[Route]:
-    if len(task.node.inputs) == 1:
+    if task.node.op == Choose(draws=False):
         yield Route("argmax", lambda: list(_Choice(task).best()))
     else:
         yield Route("sample", lambda: list(_Choice(task).draw()))
@@ -33,7 +35,11 @@ def choice_routes(task: Task) -> Iterator[Route]:
 class _Choice:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.count = expr.upper(task.node.inputs[0].shape[0])
+        logits, seen, settings = task.node.inputs
+        self.settings = {name: ir.select(settings, 0, place) for place, name in enumerate(SETTINGS)}
+        penalty = self.settings.pop("repetition_penalty")
+        self.penalized = ir.where(seen, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
+        self.count = expr.upper(logits.shape[0])
         self.pieces = -(-self.count // _PIECE)
         self.leaders = scratch("leaders", (self.pieces, 4))
         self.scores = scratch("scores", (self.count,))
@@ -41,13 +47,13 @@ class _Choice:
         self.tallies = scratch("tallies", (_HISTOGRAMS * _TALLY_WORDS,), DType.I32)
 
     def best(self) -> Iterator[Launch]:
-        kernel = self._kernel("argmax", self.task.node.inputs[0], self.leaders)
+        kernel = self._kernel("argmax", self.penalized, self.leaders)
         yield self._launch(kernel, "choose_pieces", self.pieces, surveys=False)
         yield self._winner()
 
     def draw(self) -> Iterator[Launch]:
         # The scores are stored once, so that every later dispatch works out the very same keys.
-        kernel = self._kernel("sample_survey", self.task.node.inputs[0], self.leaders, settings=True)
+        kernel = self._kernel("sample_survey", self.penalized, self.leaders, settings=True)
         kernel.writer("keep_score", self.scores)
         yield self._launch(kernel, "choose_pieces", self.pieces, surveys=True)
 
@@ -78,8 +84,8 @@ class _Choice:
             kernel.reader("load_leader", self.leaders(), run=4)
         else:
             kernel.reader("load_score", scores)
-        if settings:
-            kernel.reader("setting", self.task.node.inputs[1])
+        for setting, value in self.settings.items() if settings else ():
+            kernel.reader(setting, value)
         if target is not None:
             kernel.writer("store_leader", target, run=4)
         return kernel

@@ -12,7 +12,7 @@ from rushlight.core.dtypes import DType
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.decoder import build_decoder
 from rushlight.ir.leaves import Input
-from rushlight.ir.sampling import Choose
+from rushlight.ir.sampling import SETTINGS, Choose
 from rushlight.plan.profile import Profile
 
 METHOD = "forward"
@@ -31,7 +31,7 @@ class In(IntEnum):
     POSITION = 1
     """int64 `[1]`: where the first token goes in the cache."""
     SETTINGS = 2
-    """f32 `[7]`: the repetition penalty, temperature, top-k, top-p, min-p, and two random 24-bit integers."""
+    """f32: `ir.sampling.SETTINGS`."""
     SEEN = 3
     """bool `[V]`: the tokens that the penalty applies to."""
 
@@ -74,12 +74,11 @@ def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
     rows = ir.as_rows(ir.cast(graph.outputs[0], DType.F32))
     logits = ir.select(rows, 0, rows.shape[0] - 1)
     vocabulary = expr.upper(logits.shape[0])
-    settings = Input(In.SETTINGS.value, (7,), DType.F32)()
+    settings = Input(In.SETTINGS.value, (len(SETTINGS),), DType.F32)()
     seen = Input(In.SEEN.value, (vocabulary,), DType.BOOL)()
-    penalty = ir.select(settings, 0, 0)
-    scores = ir.where(seen, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
     outputs = [logits]
-    for token in (Choose()(scores), Choose()(scores, ir.narrow(settings, 0, 1, 6))):
+    for draws in (False, True):
+        token = Choose(draws)(logits, seen, settings)
         outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
     extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
     chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))

@@ -15,7 +15,7 @@ fn combine(a: vec4f, b: vec4f) -> vec4f {
   let best = select(a, b, second);
 $ if surveys
   let other = select(b, a, second);
-  let weight = exp(max((max(other.x, LOWEST) - max(best.x, LOWEST)) / setting(0), -80.0));
+  let weight = exp(max((max(other.x, LOWEST) - max(best.x, LOWEST)) / temperature(), -80.0));
   return vec4f(best.xy, min(a.z, b.z), best.w + other.w * weight);
 $ else
   return best;

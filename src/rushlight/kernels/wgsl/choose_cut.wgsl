@@ -18,9 +18,9 @@ struct Cut {
   wanted: u32,      // and how much of that bin it keeps.
 }
 
-fn cuts_by_count() -> bool { return setting(1) > 0.0 && setting(1) < {{ count }}.0; }
+fn cuts_by_count() -> bool { return top_k() > 0.0 && top_k() < {{ count }}.0; }
 
-fn cuts_by_weight() -> bool { return setting(2) < 1.0; }
+fn cuts_by_weight() -> bool { return top_p() < 1.0; }
 
 $ if stage > 0
 var<workgroup> tally: array<u32, BINS>;
@@ -67,7 +67,7 @@ $ if stage > 0
   if ({{ "cuts_by_count" if stage <= 2 else "cuts_by_weight" }}()) {
     let total = fetch_tally(thread);
 $ if stage % 2
-    let found = find_bin({{ "u32(setting(1))" if stage == 1 else "clamp(u32(ceil(setting(2) * f32(total))), 1u, total)" }});
+    let found = find_bin({{ "u32(top_k())" if stage == 1 else "clamp(u32(ceil(top_p() * f32(total))), 1u, total)" }});
     cut = Cut(cut.last_key, found.x, found.y);
 $ else
     cut.last_key = min(cut.last_key, cut.coarse_bin * BINS + find_bin(cut.wanted).x);
@@ -78,7 +78,7 @@ $ endif
 }
 
 fn key_of(drop: f32, survey: vec4f) -> u32 {
-  let span = clamp(survey.x - survey.z, 1e-20, REACH * setting(0));
+  let span = clamp(survey.x - survey.z, 1e-20, REACH * temperature());
   return u32(min(drop, span) * (f32(LAST_KEY) / span));
 }
 
@@ -90,7 +90,7 @@ fn scramble(given: u32) -> u32 {
 }
 
 fn gumbel(place: i32) -> f32 {
-  let bits = scramble(scramble(u32(place) + scramble(u32(setting(4)))) ^ scramble(u32(setting(5))));
+  let bits = scramble(scramble(u32(place) + scramble(u32(first_seed()))) ^ scramble(u32(second_seed())));
   let u = min((f32(bits) + 0.5) / 4294967296.0, 0.99999994);
   // The winner's u is tiny, where a GPU's log(1 - u) is mostly rounding error.
   let wait = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u * (1.0 / 3.0 + u * 0.25))), u < 0.03);
@@ -103,8 +103,8 @@ fn run(group: i32, thread: i32) {
   var leader = no_leader();
   for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
     let drop = survey.x - load_score(i);
-    let nats = min(drop / setting(0), 80.0);
-    if (is_finite(survey.x) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= setting(3)) {
+    let nats = min(drop / temperature(), 80.0);
+    if (is_finite(survey.x) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= min_p()) {
       leader = combine(leader, leader_of(gumbel(i) - nats, i));
     }
   }
@@ -129,8 +129,8 @@ $ endfor
     let drop = survey.x - load_score(i);
     let key = key_of(drop, survey);
     // Probabilities count in units of 2^-31. What is beyond reach would only crowd the last bin.
-    let weight = {{ "1u" if stage < 2 else "u32(exp(-min(drop / setting(0), 80.0)) * (2147483648.0 / survey.w) + 0.5)" }};
-    if (drop < REACH * setting(0) && key <= cut.last_key{{ " && key / BINS == cut.coarse_bin" if stage % 2 }}) {
+    let weight = {{ "1u" if stage < 2 else "u32(exp(-min(drop / temperature(), 80.0)) * (2147483648.0 / survey.w) + 0.5)" }};
+    if (drop < REACH * temperature() && key <= cut.last_key{{ " && key / BINS == cut.coarse_bin" if stage % 2 }}) {
       atomicAdd(&histogram[key {{ "%" if stage % 2 else "/" }} BINS], weight);
     }
   }
