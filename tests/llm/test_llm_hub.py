@@ -24,8 +24,9 @@ class Hub(BaseHTTPRequestHandler):
         )
         data = path.read_bytes() if status == 200 else b""
         self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        if status != 404 or not self.server.is_mirror:
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha256(data).hexdigest())
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
@@ -38,10 +39,11 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
+@pytest.fixture(params=["hub", "mirror"])
+def hub(request, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = write_checkpoint(tmp_path / "model", shards=2), []
+        server.is_mirror = request.param == "mirror"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -85,6 +87,13 @@ def test_offline_a_downloaded_model_loads_and_another_names_the_network(hub, mon
 def test_a_model_that_cannot_be_had_gives_the_cause(hub, name, message):
     with pytest.raises(rushlight.Error, match=message):
         read_source(name)
+
+
+def test_offline_an_unfinished_download_names_the_network(hub, monkeypatch):
+    open_repository("someone/tiny").find("config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(rushlight.Error, match=r"safetensors.*network"):
+        read_source("someone/tiny")
 
 
 def test_a_refused_architecture_downloads_no_weights(hub):

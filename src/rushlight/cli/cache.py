@@ -23,12 +23,13 @@ def cache(
     ] = None,
 ) -> None:
     """List or clear the quantised weights kept on disk. Downloads are Hugging Face's: see `hf cache`."""
-    from rushlight.frontends.hf.cache import cache_folder, entries, remove
+    from rushlight.frontends.hf.cache import cache_folder, entries, forget_absences, remove
 
     chosen = [e for e in entries() if model is None or e.model in (model, str(Path(model).resolve()))]
     if model is not None and not chosen:
         raise rushlight.Error(f"nothing is cached for {model}; `rushlight cache list` shows what is")
     if action is Action.CLEAR:
+        forget_absences()
         chosen = [entry for entry in chosen if remove(entry)]
     for entry in chosen:
         print(f"{entry.size / 1e6:8,.1f} MB  {entry.weights:4}  {entry.model}")

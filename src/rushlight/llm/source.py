@@ -13,7 +13,7 @@ from rushlight import ir
 from rushlight.api.model import float_type
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import Error, FormatError, InputError, UnsupportedError
+from rushlight.core.errors import Error, InputError, UnsupportedError
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.ir.reference import evaluate
@@ -74,7 +74,9 @@ def _read_text_settings(name: Name) -> tuple[Tokenizer, Defaults]:
         is_file = isinstance(name, str | os.PathLike) and Path(name).name == "tokenizer.json"
         repository = open_repository(Path(name).parent if is_file else name)
         if (tokenizer := read_tokenizer(repository)) is None:
-            raise FormatError("it has no tokenizer.json")
+            raise repository.lacks(
+                "it has no tokenizer.json", "save the tokenizer with a current Transformers"
+            )
         return tokenizer, read_defaults(repository)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rushlight.core.errors import FormatError
 from rushlight.frontends.hf.cache_file import CacheFile, write_cache_file
 
 _WHOLE, _PARTIAL, _LOCK = ".rushlight-weights", ".rushlight-partial", ".rushlight-lock"
+_ABSENT = "absent-downloads"
 
 Arrays = Callable[[], Iterable[tuple[str, Array]]]
 
@@ -33,10 +35,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight")
 
 
+def absence_note(address: str) -> Path:
+    """A file whose existence records that a download found nothing at an address."""
+    return cache_folder() / _ABSENT / _digest(address)
+
+
+def forget_absences() -> None:
+    shutil.rmtree(cache_folder() / _ABSENT, ignore_errors=True)
+
+
 def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFile:
     """The arrays that `make` gives. One that is stale or damaged is made again in its place."""
     about = {"model": model, "weights": weights, "fingerprint": fingerprint}
-    path = cache_folder() / (hashlib.sha256(os.fsencode(f"{model} {weights}")).hexdigest()[:32] + _WHOLE)
+    path = cache_folder() / (_digest(f"{model} {weights}") + _WHOLE)
     try:
         return _open_if_current(path, about) or _fill(path, about, make)
     except (OSError, NotImplementedError) as error:
@@ -78,6 +89,10 @@ def remove(entry: Entry) -> bool:
     except Timeout:
         return False
     return True
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
 
 
 def _open_if_current(path: Path, about: Mapping[str, str]) -> CacheFile | None:

@@ -5,13 +5,21 @@ from __future__ import annotations
 import json
 import os
 import re
+from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from rushlight.core.errors import Error, FormatError, InputError
+from rushlight.frontends.hf.cache import absence_note
 from rushlight.frontends.hf.settings import Settings
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+_NO_SUCH_MODEL = (
+    "there is no such folder, and no such model on the Hugging Face Hub; "
+    "check the name, or log in with `hf auth login` if the model is private"
+)
 
 
 class Repository:
@@ -19,10 +27,16 @@ class Repository:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.unreachable = False
+        """Whether a file that was not found may only be beyond reach."""
 
     def find(self, file: str) -> Path | None:
         path = Path(self.name, file)
         return path if path.is_file() else None
+
+    def lacks(self, what: str, remedy: str) -> Error:
+        offline = "the Hugging Face Hub cannot be reached: check the network connection and HF_HUB_OFFLINE"
+        return FormatError(f"{what}; {offline if self.unreachable else remedy}")
 
     def text(self, file: str) -> str | None:
         if (path := self.find(file)) is None:
@@ -56,7 +70,6 @@ class HubRepository(Repository):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._commit: str | None = None
-        self._offline = False
 
     def find(self, file: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -70,10 +83,22 @@ class HubRepository(Repository):
         return Path(found)
 
     def _download(self, file: str) -> str | None:
+        from huggingface_hub import constants
+
+        # The Hub's client notes a missing file only if the answer has the Hub's own headers. A mirror's may not.
+        note = absence_note(f"{constants.ENDPOINT} {self.name} {self._commit} {file}")
+        if self.unreachable or os.path.exists(note):  # noqa: PTH110 (Path's own raises in a forbidden folder.)
+            return None
+        found = self._request(file)
+        if found is None and self._commit and not self.unreachable:
+            with suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+        return found
+
+    def _request(self, file: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
 
-        if self._offline:
-            return None
         try:
             return hf_hub_download(self.name, file, revision=self._commit)
         except errors.GatedRepoError as error:
@@ -82,16 +107,14 @@ class HubRepository(Repository):
                 "then log in with `hf auth login` or set HF_TOKEN"
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise FormatError(
-                "there is no such folder, and no such model on the Hugging Face Hub; "
-                "check the name, or log in with `hf auth login` if the model is private"
-            ) from error
+            raise FormatError(_NO_SUCH_MODEL) from error
         except errors.LocalEntryNotFoundError as error:
+            status = _status(error.__cause__)
+            if self._commit is None or status in _REFUSALS:
+                raise _unavailable(file, error.__cause__ or error) from error
             # A complete download leaves no note of the files that a model lacks, and must work offline.
-            self._offline = self._commit is not None and not _is_refusal(error.__cause__)
-            if self._offline:
-                return None
-            raise _unavailable(file, error.__cause__ or error) from error
+            self.unreachable = status != HTTPStatus.NOT_FOUND
+            return None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Its HTTP client, and so that client's errors, change between versions.
@@ -111,13 +134,15 @@ def open_repository(source: str | os.PathLike[str]) -> Repository:
     raise FormatError("there is no such folder; check the path")
 
 
-def _is_refusal(error: BaseException | None) -> bool:
-    return 400 <= getattr(getattr(error, "response", None), "status_code", 0) < 429
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _unavailable(file: str, cause: BaseException) -> Error:
     reason = " ".join(str(cause).split())[:200]
-    if _is_refusal(cause):
+    if _status(cause) == HTTPStatus.NOT_FOUND:
+        return FormatError(_NO_SUCH_MODEL)
+    if _status(cause) in _REFUSALS:
         return FormatError(f"the Hugging Face Hub refused {file} ({reason}); check the name and your access")
     return FormatError(
         f"{file} is not cached, and cannot be downloaded from the Hugging Face Hub ({reason}); "

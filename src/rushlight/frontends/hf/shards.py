@@ -78,16 +78,16 @@ def _find_shards(repository: Repository) -> list[Path]:
         return [single]
     files = repository.settings(_INDEX).section("weight_map").values()
     if not files:
-        raise FormatError(
-            f"it has neither {_SINGLE} nor {_INDEX}; finish its download, or save it as safetensors: "
-            "pytorch_model.bin and GGUF files are not read"
+        raise repository.lacks(
+            f"it has neither {_SINGLE} nor {_INDEX}",
+            "save it as safetensors, since pytorch_model.bin and GGUF files are not read",
         )
     for file in files:
         if not isinstance(file, str) or PurePosixPath(file).name != file or "\\" in file or ":" in file:
             raise FormatError(f"{_INDEX} names the shard {file!r}, which is not a file beside it")
     found = {file: repository.find(file) for file in sorted(set(files))}
     if missing := [file for file, path in found.items() if path is None]:
-        raise FormatError(f"the shard {_some(missing)} is missing; download it again")
+        raise repository.lacks(f"the shard {_some(missing)} is missing", "download it again")
     return [path for path in found.values() if path]
 
 
