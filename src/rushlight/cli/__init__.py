@@ -5,10 +5,10 @@ Those files import the engine inside their functions, so that `--help` and a usa
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -42,13 +42,14 @@ def application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in _COMMANDS:
-        if find_spec(f"{__name__}.{name}"):
-            app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. An error takes one line, or a traceback if RUSHLIGHT_DEBUG is set."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot encode.
+        sys.stdout.reconfigure(errors="replace")
     try:
         application()(arguments, prog_name="rushlight")
     except (rushlight.Error, OSError) as error:

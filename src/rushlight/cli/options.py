@@ -32,3 +32,17 @@ Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The most 
 Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="A Hugging Face name or a folder. A .pte needs one.")
 ]
+
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
+MaxTokens = Annotated[
+    int | None, typer.Option("--max-tokens", "-n", metavar="N", help="The most tokens in a reply.")
+]
+Temperature = Annotated[
+    float | None, typer.Option(metavar="T", help="0 is greedy. Sampling's defaults are the model's own.")
+]
+TopK = Annotated[int | None, typer.Option(metavar="K", help="Draw from the K likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(metavar="P", help="Draw from the likeliest that add up to P.")]
+MinP = Annotated[float | None, typer.Option(metavar="P", help="Draw from those at least P times the best.")]
+RepetitionPenalty = Annotated[float | None, typer.Option(metavar="R", help="Above 1 discourages repeats.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes the draws repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")]

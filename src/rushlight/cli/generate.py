@@ -1,0 +1,48 @@
+"""`rushlight generate`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rushlight.cli import options
+from rushlight.cli.language import generation_options, open_llm, opening, print_pieces
+from rushlight.core.errors import InputError
+
+
+def generate(
+    command: typer.Context,
+    model: options.LlmName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    tokenizer: options.Tokenizer = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    kv_cache: options.KvCache = "f16",
+    precision: options.Precision = "f32",
+    adapter: options.Adapter = None,
+    profile: options.Profile = "native",
+    library: options.Library = None,
+) -> None:
+    """Answer one prompt with a language model.
+
+    A model with no chat template continues the prompt instead.
+    """
+    if raw and system is not None:
+        raise InputError("--system needs the chat template; leave out --raw")
+    text, settings = sys.stdin.read() if prompt == "-" else prompt, generation_options(command.params)
+    with open_llm(command.params) as llm:
+        is_chat = system is not None or (llm.has_chat_template and not raw)
+        messages = [*opening(system), {"role": "user", "content": text}]
+        print_pieces(llm.stream(messages if is_chat else text, **settings))

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server for one model. It needs the `[serve]` extra."""

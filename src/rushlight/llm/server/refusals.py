@@ -1,0 +1,42 @@
+"""Errors in OpenAI's shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from rushlight.core.errors import Error, InputError
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @staticmethod
+    def of(error: Exception) -> Refusal:
+        match error:
+            case Refusal():
+                return error
+            case HTTPException():
+                return Refusal(error.status_code, error.detail)
+            case InputError() if "prompt is too long" in str(
+                error
+            ):  # Clients shorten a history on this code.
+                return Refusal(400, str(error), code="context_length_exceeded")
+            case InputError():
+                return Refusal(400, str(error))
+            case Error():
+                return Refusal(500, str(error))
+        return Refusal(500, "the server failed; its log has the cause")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kinds = {429: "rate_limit_error", 500: "server_error"}
+        kind = kinds.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
