@@ -1,8 +1,8 @@
 """Fuzz targets for the readers and the planner, and the mutations that CI feeds them.
 
-Coverage-guided, with `pip install atheris`; any further `.pte` files named are added to the seeds:
+Coverage-guided, with `pip install atheris`; any further files named are added to the seeds:
 
-    python -m tests.support.fuzzing pte|ptd|vk00 CORPUS_FOLDER [SEED.pte ...] -max_total_time=600
+    python -m tests.support.fuzzing pte|ptd|vk00 CORPUS_FOLDER [SEED ...] -max_total_time=600
 """
 
 import contextlib
@@ -117,13 +117,13 @@ _NEEDS_WEIGHTS = programs.layer(external=True)
 TARGETS = {"pte": plan, "ptd": plan_with_weights, "vk00": plan_delegate}
 
 
-def seeds(target: str, others: list[bytes]) -> list[bytes]:
-    """Valid inputs for a target, from our small programs and from `others`, which are `.pte` files."""
+def seeds(target: str) -> list[bytes]:
+    """Valid inputs for a target."""
     if target == "ptd":
         return [programs.layer_weights()]
     if target == "pte":
-        return [programs.layer(), programs.counter(), *others]
-    return [programs.layer_delegate().blob(), *(random_call(op, random.Random(op)) for op in LOWERINGS)]
+        return [programs.layer(), programs.counter()]
+    return [programs.layer_delegate().blob()]
 
 
 def mutate(data: bytes, generator: random.Random, places: list[int]) -> bytes:
@@ -159,7 +159,9 @@ def _fuzz(target: str, corpus: str, *arguments: str) -> None:
 
     Path(corpus).mkdir(parents=True, exist_ok=True)
     others = [Path(name).read_bytes() for name in arguments if not name.startswith("-")]
-    for number, seed in enumerate(seeds(target, others)):
+    if target == "vk00":
+        others += [random_call(op, random.Random(op)) for op in LOWERINGS]
+    for number, seed in enumerate([*seeds(target), *others]):
         Path(corpus, f"seed{number}").write_bytes(seed)
     flags = ["-timeout=30", "-rss_limit_mb=1024", *(name for name in arguments if name.startswith("-"))]
     atheris.Setup([sys.argv[0], corpus, *flags], attempt, custom_mutator=mutator)

@@ -64,7 +64,8 @@ class Device:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Device({self.name!r}, profile={self._gpu.profile.name!r}, library={self._gpu.adapter.library.name!r})"
+        profile, library = self._gpu.profile.name, self._gpu.adapter.library.name
+        return f"Device({self.name!r}, {profile=}, {library=})"
 
 
 _default: Device | None = None
@@ -77,7 +78,7 @@ def gpu_of(device: Device | None) -> Gpu:
     if device is None:
         claim_drivers()
         with _default_lock:
-            if _default is None or _default._gpu.closed:
+            if _default is None or _default._gpu.closed or _default._gpu.lost:
                 _default = Device()
             return _default._gpu
     if not isinstance(device, Device):

@@ -37,11 +37,17 @@ def contents(file: File) -> memoryview:
         if (size := path.stat().st_size) == 0:
             raise FormatError("it is empty")
         if size < _SMALLEST_MAPPED:
-            return memoryview(path.read_bytes())
+            return _whole(path.read_bytes())
         with path.open("rb") as stream:
             return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise FormatError(f"it cannot be read: {error.strerror}") from error
+
+
+def _whole(data: bytes) -> memoryview:
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError("it is only a Git LFS pointer; fetch the real file with `git lfs pull`")
+    return memoryview(data)
 
 
 @contextmanager

@@ -62,9 +62,8 @@ def read_pte(data: memoryview, external: Mapping[str, memoryview]) -> list[Metho
 
 
 def _check_work(methods: Sequence[Method], most: int) -> None:
-    ops = operands = 0
-    for values, arguments in _uses(methods):
-        ops += 1
+    operands = 0
+    for ops, (values, arguments) in enumerate(_uses(methods)):
         for position in arguments:
             value = pick(values, position, "value")
             value = value.items if isinstance(value, References) else value
@@ -136,7 +135,8 @@ class _Reader:
     def _delegate(self, name: str, table: Table) -> Delegate:
         if (backend := table.string(0)) != _BACKEND:
             raise UnsupportedError(
-                f"it is delegated to {backend[:60]!r}; export it with VulkanPartitioner, or with no partitioner"
+                f"it is delegated to {backend[:60]!r}; "
+                "export it with VulkanPartitioner, or with no partitioner"
             )
         if (place := table.table(1)) is None:
             raise FormatError("it is damaged: a delegate has no data")
@@ -168,16 +168,17 @@ class _Reader:
         raise FormatError(f"it is damaged or too new: it has a value of kind {tag}")
 
     def _tensor(self, table: Table) -> Tensor:
-        number, mutable, extra = table.scalar(5, "I"), table.table(6) is not None, table.table(9)
+        number, allocation, extra = table.scalar(5, "I"), table.table(6), table.table(9)
+        place = tuple(allocation.scalar(slot, "I") for slot in range(3)) if allocation else None
         name = extra.string(1) if extra else ""
         data = None
         if extra and extra.scalar(2, "b") == _EXTERNAL:
             data = look_up(self._named, name)
-        elif number and mutable:
+        elif number and place:
             segment = extra.scalar(0, "Q") if extra else 0
             pieces = pick(self._initial_state, segment, "state segment")
             data = Data(f"state {segment} {number}", pick(pieces, number, "state"))
         elif number:
             data = Data(f"constant {number}", pick(self._constants, number, "constant"))
         dtype, shape = dtype_of(table.scalar(0, "b"), _DTYPES), table.scalars(2, "i")
-        return Tensor(dtype, shape, data, table.scalar(8, "b") != 0, mutable, table.scalars(3, "B"), name)
+        return Tensor(dtype, shape, data, table.scalar(8, "b") != 0, table.scalars(3, "B"), name, place)

@@ -27,10 +27,11 @@ class Tensor:
     """Upper bounds, if it is dynamic."""
     data: Data | None = None
     dynamic: bool = False
-    mutable: bool = False
     order: tuple[int, ...] = ()
     """The axes as they lie in `data`, outermost first. Empty means row-major."""
     name: str = ""
+    place: tuple[int, ...] | None = None
+    """Where the memory plan puts it. A view that no instruction makes shares its base's place."""
 
     def __post_init__(self) -> None:
         if len(self.shape) > MOST_AXES:
@@ -43,6 +44,10 @@ class Tensor:
             raise FormatError(
                 f"it is damaged: the data of a {self.dtype}{list(self.shape)} tensor is too short"
             )
+
+    @property
+    def mutable(self) -> bool:
+        return self.place is not None
 
     @property
     def nbytes(self) -> int:

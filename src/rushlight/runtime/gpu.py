@@ -46,7 +46,7 @@ class Gpu:
         self.stats = Stats()
         # About a second on a slow GPU, well within the two that the strictest watchdog allows.
         self.flops_per_submission = 10**11
-        self.closed = False
+        self.closed = self.lost = False
         self._lock = threading.RLock()
         self._pipelines: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
         self._layouts: dict[tuple[bool, ...], Any] = {}
@@ -83,7 +83,10 @@ class Gpu:
             try:
                 self._destroy_abandoned()
                 yield
-            except (self.adapter.library.api.GPUError, RuntimeError) as error:
+            except (self.adapter.library.api.GPUError, RuntimeError, DeviceError) as error:
+                self.lost |= "lost" in str(error).lower()
+                if isinstance(error, DeviceError):
+                    raise
                 raise DeviceError(_explain(error)) from error
 
     def close(self) -> None:

@@ -67,6 +67,17 @@ def is_forked() -> bool:
     return _driver_process not in (None, os.getpid())
 
 
+def _disown_inherited_objects() -> None:
+    """To release one waits for the driver's threads, which a fork leaves behind, so the child could not exit."""
+    for name in ("wgpu", "wgpudawn"):
+        if is_forked() and (api := sys.modules.get(name)):
+            api.GPUObjectBase.__del__ = api.GPUAdapter.__del__ = lambda _: None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_inherited_objects)
+
+
 def has_dawn() -> bool:
     return importlib.util.find_spec("wgpudawn") is not None
 

@@ -1,0 +1,124 @@
+"""Files that are valid FlatBuffers, but ask for too much or carry what must not get through."""
+
+import numpy as np
+import pytest
+
+import rushlight
+from rushlight.formats import files, pte
+from rushlight.formats.records import MOST_AXES
+from tests.support import programs, pte_writer
+from tests.support.fuzzing import around, plan
+from tests.support.pte_writer import Delegate, Method
+
+
+def refused(method, match):
+    data = pte_writer.pte(forward=method)
+    assert len(data) < 1 << 20
+    with pytest.raises(rushlight.Error, match=match):
+        plan(data)
+
+
+@pytest.mark.parametrize(
+    ("shape", "match"),
+    [
+        ((1,) * (MOST_AXES + 1), f"the limit is {MOST_AXES}"),
+        ((-1, 4), "damaged"),
+        ((2**30, 2**30), "damaged"),
+        ((2**20, 2**19), "lower the inputs' bounds|binding"),
+    ],
+)
+def test_absurd_shapes(shape, match):
+    method = Method()
+    refused(method.returns(method.call("aten::relu.out", method.input(shape), shape=(1,))), match)
+
+
+def chain(length):
+    graph = Delegate()
+    x = graph.input((2,))
+    for _ in range(length):
+        x = graph.call("aten.relu.default", x, shape=(2,))
+    return graph.returns(x).blob()
+
+
+def test_a_delegate_counts_each_time_that_it_is_called():
+    method = Method()
+    method.returns(method.delegate(chain(200), method.input((2,)), shape=(2,)))
+    method.calls *= pte.MOST_OPS // 100
+    refused(method, r"more than 200\d\d ops")
+
+
+def test_a_list_counts_each_time_that_it_is_passed():
+    method = Method()
+    method.returns(method.call("aten::cat.out", [method.input((2,))] * 5000, 0, shape=(10_000,)))
+    method.calls *= 100
+    refused(method, "operands, which is the limit")
+
+
+def test_tables_cannot_share_vectors_without_end():
+    method = Method()
+    method.returns([method.input((2,))] * 5000)
+    method.values += method.values[-1:] * 5000
+    refused(method, "far more data than it holds")
+
+
+def test_delegates_cannot_overlap_without_end():
+    method, blob = Method(), (np.frombuffer(chain(200), np.uint8),)
+    method.delegates = [("VulkanBackend", None)] * 50
+    data = pte_writer.flatbuffer((None, [method.table("forward", 0)], None, [blob] * 50), b"ET12")
+    with pytest.raises(rushlight.Error, match="its delegates overlap"):
+        plan(data)
+
+
+def test_a_list_cannot_hold_itself():
+    method = Method()
+    refused(method.returns([pte_writer.Ref(0)]), "damaged")
+
+
+def test_control_flow_is_refused_by_name():
+    method = Method()
+    method.instruct(4, 0, [])
+    refused(method, "control flow")
+
+
+def test_a_weight_that_is_too_short():
+    with pytest.raises(rushlight.Error, match=r"float32\[5, 8\] tensor is too short"):
+        plan(programs.layer(external=True), pte_writer.ptd(weight=programs.BIAS))
+
+
+def test_names_reach_no_shader():
+    name = "*/ fn injected() {} {{ 7 * 7 }}"
+    method = Method()
+    total, weight = method.tensor((5,), state=name), method.tensor((5,), external=name)
+    updated = method.call("aten::add.out", total, weight, 1, shape=(5,))
+    method.call_raw("aten::copy_", total, updated, False, total)
+    planned = plan(
+        pte_writer.pte(**{name: method.returns(updated, name)}), pte_writer.ptd(**{name: programs.BIAS})
+    )
+    assert planned.shaders
+    assert not any("injected" in shader.source + shader.kernel for shader in planned.shaders)
+
+
+def test_names_reach_no_terminal_as_control_codes():
+    graph = Delegate()
+    graph.returns(graph.call("\x1b[2J\nop", shape=()))
+    with pytest.raises(rushlight.Error) as raised:
+        plan(around(graph.blob()))
+    assert "\\x1b[2J\\nop" in str(raised.value)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_paths_with_spaces_and_accents(tmp_path, device, monkeypatch, mapped):
+    monkeypatch.setattr(files, "_SMALLEST_MAPPED", 1 if mapped else 1 << 20)
+    model, weights = tmp_path / "mon modèle.pte", tmp_path / "poids 重み.ptd"
+    model.write_bytes(programs.layer(external=True))
+    weights.write_bytes(programs.layer_weights())
+    with rushlight.load(str(model), data=[weights], device=device) as program:
+        np.testing.assert_allclose(
+            program(programs.rows()), programs.layer_result(programs.rows()), atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("source", [None, 3, "a\0b", "x" * 5000, b"", [b"x"]], ids=lambda x: repr(x)[:8])
+def test_what_names_no_file(source):
+    with pytest.raises(rushlight.Error):
+        rushlight.load(source)
