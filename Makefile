@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 QUESTION ?= What is the capital of France?
+SWIFTSHADER ?= /usr/lib/chromium/vk_swiftshader_icd.json
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow lint format conformance install install-dev adapter clean
@@ -28,8 +29,8 @@ format: install-dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-conformance: install-dev adapter
-	$(BIN)/python -m rushlight.testing.conformance $(ARGS)
+conformance: install-dev
+	VK_ICD_FILENAMES=$(SWIFTSHADER) $(BIN)/python -m rushlight.testing.conformance --adapter swiftshader $(ARGS)
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev
