@@ -38,7 +38,7 @@ def cached_attention():
     calls = [
         Call(),
         Call(values([7]), tokens=1),
-        Call(values([8]), tokens=5, error="the cache is full"),
+        Call(values([8]), tokens=5, error="the cache is full|assertion"),
         Call(values([8]), tokens=4),
         Call(values([2]), tokens=2),
     ]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from rushlight.testing import Call, Case, Dim, integers, randn, suite, uniform
+from tests.support.quantization import near_codes
 
 decomposed = torch.ops.quantized_decomposed
 
@@ -35,14 +36,6 @@ def codes(*shape, most=128):
 
 def powers_of_two(*shape):
     return 2.0 ** torch.randint(-8, -5, shape)
-
-
-def near_codes(rows, width, seed=0):
-    """Rows that span 255 steps of their own size, each value up to 0.3 of a step from a whole one."""
-    rng = np.random.RandomState(seed)
-    steps = rng.randint(-99, 155, (rows, width)) + rng.uniform(-0.3, 0.3, (rows, width))
-    steps[:, :2] = -100, 155
-    return (steps * rng.uniform(0.005, 0.02, (rows, 1))).astype(np.float32)
 
 
 def with_torchao(module, examples, shapes, *, activations=False, group=32):

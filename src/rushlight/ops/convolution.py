@@ -86,7 +86,7 @@ def col2im(
     taps = per_axis(kernel, 2)
     axes = slides(taps, stride, padding, dilation)
     outer = [*x.shape[:-2], x.shape[-2] // expr.product(taps)]
-    counts = [axis.count(size) for axis, size in zip(axes, sizes, strict=True)]
+    counts = [axis.places(size) for axis, size in zip(axes, sizes, strict=True)]
     planes = ir.reshape(x, [expr.product(outer), *taps, *counts])
     before = [axis.span - 1 - axis.before for axis in axes]
     after = [size + a.before - (n - 1) * a.stride - 1 for a, size, n in zip(axes, sizes, counts, strict=True)]
@@ -130,9 +130,9 @@ def _scatter(x: Value, weight: Value, axes: Sequence[Slide], extra: Sequence[int
     split = [size for axis, phase in zip(axes, inner, strict=True) for size in (phase.taps, axis.stride)]
     filters = ir.reshape(whole, (groups, inputs // groups, outputs, *split))
     taps = range(3, filters.rank, 2)
-    for axis in taps:
-        filters = ir.flip(filters, axis)
-    filters = ir.permute(filters, (0, 2, *(axis + 1 for axis in taps), 1, *taps))
+    for tap in taps:
+        filters = ir.flip(filters, tap)
+    filters = ir.permute(filters, (0, 2, *(tap + 1 for tap in taps), 1, *taps))
     filters = ir.reshape(filters, (expr.product(filters.shape[: 2 + rank]), *filters.shape[2 + rank :]))
 
     y = _correlate(x, filters, inner, groups)

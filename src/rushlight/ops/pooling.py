@@ -107,7 +107,7 @@ def _avg_pool(x: Value, axes: Sequence[Slide], count_padding: bool, divisor: int
     lead = leading_axes(x, len(axes))
     wide = ir.widen(x) if x.dtype.is_float else x
     total = ir.reduce("sum", windows(wide, axes), range(lead, x.rank))
-    count: Operand = 1
+    count: Value | Size = 1
     for at, axis in enumerate(axes, lead):
         counted = axis.before if count_padding else 0
         if axis.before == axis.after == counted:

@@ -27,7 +27,7 @@ class Slide(NamedTuple):
     def span(self) -> Size:
         return (self.taps - 1) * self.dilation + 1
 
-    def count(self, size: Size) -> Size:
+    def places(self, size: Size) -> Size:
         """How many windows fit along an axis of `size`."""
         padded = self.before + size + self.after
         ir.require_le(self.span, padded, "a window of {left} does not fit a padded axis of {right}")
@@ -55,7 +55,7 @@ def slides(
 def windows(x: Value, axes: Sequence[Slide], filler: Number = 0) -> Value:
     """`[..., *sizes]` seen as `[..., *taps, *windows]`. Nothing is copied, not even to pad."""
     lead = leading_axes(x, len(axes))
-    counts = [axis.count(size) for axis, size in zip(axes, x.shape[lead:], strict=True)]
+    counts = [axis.places(size) for axis, size in zip(axes, x.shape[lead:], strict=True)]
     padded = ir.pad(x, [0] * lead + [a.before for a in axes], [0] * lead + [a.after for a in axes], filler)
     steps = dense_strides(padded.shape)
     within = [axis.dilation * step for axis, step in zip(axes, steps[lead:], strict=True)]
