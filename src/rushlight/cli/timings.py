@@ -55,7 +55,7 @@ def table(timings: Sequence[Timing]) -> Iterator[str]:
     for timing in timings:
         shaders[timing.shader, timing.kernel].append(timing)
     total = sum(timing.seconds for timing in timings)
-    yield f"{'kernel':30}{'shader':>7}{'calls':>7}{'ms':>10}{'share':>7}{'us/call':>10}{'GB/s':>9}{'GFLOP/s':>10}"
+    yield f"{'kernel':30} shader  calls        ms  share   us/call     GB/s   GFLOP/s"
     for (shader, kernel), calls in sorted(shaders.items(), key=lambda item: -sum(t.seconds for t in item[1])):
         seconds = max(sum(t.seconds for t in calls), 1e-9)
         traffic, flops = sum(t.traffic for t in calls), sum(t.flops for t in calls)

@@ -83,8 +83,8 @@ class Memory:
         size = storage.nbytes(max(0, expr.upper(expr.product(shape))))
         if size > self._binding_bytes:
             raise UnsupportedError(
-                f"a tensor of shape {[expr.upper(s) for s in shape]} needs {size} bytes, and the device binds "
-                f"at most {self._binding_bytes}; lower the inputs' bounds, or use a larger device"
+                f"a tensor of shape {[expr.upper(s) for s in shape]} needs {size} bytes, over the binding "
+                f"limit of {self._binding_bytes}; lower the inputs' bounds, or use a larger device"
             )
         return size
 

@@ -15,6 +15,7 @@ from rushlight.passes.fuse_heads import fuse_heads
 from rushlight.passes.fuse_norms import fuse_norms
 from rushlight.passes.fuse_swiglu import fuse_swiglu
 from rushlight.passes.halve_products import halve_products
+from rushlight.passes.keep_weights_narrow import keep_weights_narrow
 from rushlight.passes.merge_linears import merge_linears
 from rushlight.passes.narrow_rows import narrow_rows
 from rushlight.passes.recognize_attention import recognize_attention
@@ -50,6 +51,7 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
     ]
     passes: list[Callable[[Graph], Graph]] = [
         partial(substitute, replacements={}),  # Merges equal nodes, which the patterns rely on.
+        keep_weights_narrow,
         relayout_weights,
         *(recognitions if fuse else []),
         partial(split_weights, binding_bytes=profile.binding_bytes),

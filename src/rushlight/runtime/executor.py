@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,10 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, InputError
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import Storage, decode, encode
-from rushlight.runtime.calls import Fed, check_inputs, choose_dispatches
+from rushlight.runtime.calls import Fed, check_inputs
 from rushlight.runtime.commands import Copy, Launch, Reading
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.recordings import Recorder, Recording
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Executable:
         self.gpu = gpu
         self.plan = plan
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
+        self._read_on_device = _buffers_in_use(plan)
         self._owned: list[Any] = []
         self._free = weakref.finalize(self, gpu.abandon_buffers, self._owned)
         self._free.atexit = False
@@ -59,9 +61,13 @@ class Executable:
             gpu.reserve(plan.nbytes)
             self.buffers = [self._create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
             symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
-            self.symbols = self._create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
+            self._symbols = self._create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
+            flags = max((b.size for b in plan.buffers if b.role is Role.FAULT), default=0)
+            self._zeros = self._create(flags, "COPY_SRC") if flags else None
             pipelines = gpu.pipelines(plan.shaders)
-            self._bound = {name: self._bind(method, pipelines) for name, method in plan.methods.items()}
+            self._recorders = {
+                name: Recorder(m, self._bind(m, pipelines)) for name, m in plan.methods.items()
+            }
         for buffer, handle in zip(plan.buffers, self.buffers, strict=True):
             if buffer.key is not None:
                 data = weights[buffer.key]()  # Slow for a checkpoint, so other threads keep the device.
@@ -72,7 +78,7 @@ class Executable:
         """A launch for each dispatch, with registers where its grid will be."""
         launches = []
         for dispatch in method.dispatches:
-            buffers = [self.symbols, *(self.buffers[buffer] for buffer in dispatch.buffers)]
+            buffers = [self._symbols, *(self.buffers[buffer] for buffer in dispatch.buffers)]
             bind_group = self.gpu.bind(self.plan.shaders[dispatch.shader], buffers)
             launches.append((pipelines[dispatch.shader], bind_group, *dispatch.grid))
         return launches
@@ -90,8 +96,10 @@ class Executable:
 
     def close(self) -> None:
         self._free.detach()
+        with suppress(DeviceError), self.gpu.in_use():
+            self.gpu.commands.forget()
         self.gpu.destroy_buffers(self._owned)
-        self._bound = {}
+        self._recorders = {}
 
     def reset(self) -> None:
         """Put the state back to its start."""
@@ -123,7 +131,6 @@ class Executable:
         method, feed = self.plan.methods[name], feed or {}
         registers = check_inputs(method, inputs)
         read = range(len(method.outputs)) if outputs is None else outputs
-        chosen = choose_dispatches(method, registers, frozenset([*read, *feed]))
         ports = {i: port for i, port in enumerate(method.outputs) if isinstance(port, Port)}
         sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
         # Outputs may share a buffer, and then the longest wins.
@@ -131,6 +138,8 @@ class Executable:
         if method.fault is not None:
             fetched[method.fault] = self.plan.buffers[method.fault].size
         with self.in_use():
+            wanted = frozenset([*read, *feed])
+            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
             staging = {buffer: self._staging(buffer) for buffer in fetched}
             self._write_inputs(method, inputs, registers)
             copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
@@ -142,39 +151,31 @@ class Executable:
                 )
                 for source, target in feed.items()
             ]
-            self._record(name, registers, chosen, copies)
+            self._run(recording, copies, method.fault)
             readings = {
                 b: (staging[b], self.gpu.commands.read(staging[b], size)) for b, size in fetched.items()
             }
-        return Pending(self, method, registers, chosen, frozenset(read), readings)
+        return Pending(self, method, registers, recording, frozenset(read), readings)
 
     def _write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
         pairs = zip(method.inputs, inputs, strict=True)
         encoded = [(port, encode(given, port.storage)) for port, given in pairs if not isinstance(given, Fed)]
         for port, data in encoded:
-            self.gpu.upload(self.buffers[port.buffer], data)
+            if port.buffer in self._read_on_device:
+                self.gpu.upload(self.buffers[port.buffer], data)
         if method.symbols:
-            self.gpu.commands.write(self.symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
-        if method.fault is not None:
-            self.gpu.commands.write(self.buffers[method.fault], 0, np.zeros(len(self.plan.faults), np.int32))
+            self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
 
-    def _record(
-        self, name: str, registers: Sequence[int], chosen: Sequence[tuple[int, str]], copies: Sequence[Copy]
-    ) -> None:
-        dispatches = self.plan.methods[name].dispatches
-        launches: list[Launch] = []
-        flops = 0
-        for position, _ in chosen:
-            if flops > self.gpu.flops_per_submission:
+    def _run(self, recording: Recording, copies: list[Copy], fault: int | None) -> None:
+        """The fault flags are cleared after they are copied out, even if Ctrl-C cuts the call short."""
+        clear = [] if fault is None else [Copy(self._zeros, self.buffers[fault], self.buffers[fault].size)]
+        try:
+            for launches in recording.submissions[:-1]:
                 self.gpu.submit(launches, [])
-                launches, flops = [], 0
-            launches.append(self.launch(name, position, registers))
-            flops += registers[dispatches[position].flops]
-        self.gpu.submit(launches, copies)
-
-    def launch(self, name: str, position: int, registers: Sequence[int]) -> Launch:
-        pipeline, bind_group, x, y = self._bound[name][position]
-        return pipeline, bind_group, registers[x], registers[y]
+        except KeyboardInterrupt:
+            self.gpu.submit([], clear)
+            raise
+        self.gpu.submit(recording.submissions[-1], copies + clear)
 
     def _staging(self, buffer: int) -> Any:
         idle = self._idle_staging[buffer]
@@ -197,14 +198,18 @@ class Pending:
     executable: Executable
     method: Method
     registers: Sequence[int]
-    chosen: Sequence[tuple[int, str]]
+    recording: Recording
     wanted: frozenset[int]
     readings: Mapping[int, tuple[Any, Reading]]
 
     @property
     def run(self) -> Run:
         shaders, dispatches = self.executable.plan.shaders, self.method.dispatches
-        return Run(tuple(Dispatched(shaders[dispatches[i].shader].kernel, route) for i, route in self.chosen))
+        return Run(
+            tuple(
+                Dispatched(shaders[dispatches[i].shader].kernel, route) for i, route in self.recording.chosen
+            )
+        )
 
     def result(self) -> list[Any]:
         """Wait for the outputs, once. Those that were not asked for are None."""
@@ -226,6 +231,13 @@ class Pending:
             else:
                 results[position] = port.value
         return results
+
+
+def _buffers_in_use(plan: Plan) -> set[int]:
+    """An input that only gives a size or a position is not among them, and need not be uploaded."""
+    methods = plan.methods.values()
+    bound = {buffer for method in methods for dispatch in method.dispatches for buffer in dispatch.buffers}
+    return bound | {port.buffer for method in methods for port in method.outputs if isinstance(port, Port)}
 
 
 def _live_bytes(port: Port, registers: Sequence[int]) -> int:

@@ -41,8 +41,9 @@ def time_call(
         raise DeviceError(f"{executable.gpu.adapter.name} has no timestamp queries, which profiling needs")
     pending = executable.submit(name, inputs, outputs)  # It leaves the inputs and sizes on the device.
     pending.result()
-    registers, dispatches = pending.registers, [pending.method.dispatches[i] for i, _ in pending.chosen]
-    launches = [executable.launch(name, position, registers) for position, _ in pending.chosen]
+    recording = pending.recording
+    registers, dispatches = pending.registers, [pending.method.dispatches[i] for i, _ in recording.chosen]
+    launches = [launch for submission in recording.submissions for launch in submission]
     with executable.in_use():
         runs = [_measure(executable.gpu.handle, launches) for _ in range(repeats)]
     return [

@@ -25,6 +25,12 @@ class Split:
     """Weight rows for each thread."""
     steps: int
     """The most 16-byte loads that a thread keeps in flight for each row."""
+    rounds: int = 1
+    """How many times a thread takes up new rows, which spreads the cost of staging x."""
+
+    @property
+    def group_rows(self) -> int:
+        return self.threads // self.lanes * self.rows * self.rounds
 
 
 def one_row(product: Product) -> Route | Declined:
@@ -61,7 +67,7 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
     split = choose_split(n * product.halves, blocks, tokens, kernel.threads(256))
     while (chunk := _chunk(split, blocks, block, tokens, product.task.profile.workgroup_bytes)) == 0:
         split = Split(split.threads // 2, max(8, split.lanes // 2), 2, split.steps)
-    columns = split.threads // split.lanes * split.rows // product.halves
+    columns = split.group_rows // product.halves
 
     # One row needs no check, and then every layer of one shape shares a shader whatever M's bound is.
     m = product.m if tokens > 1 else 1
@@ -82,6 +88,7 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
         flops=product.flops,
         lanes=split.lanes,
         rows=split.rows,
+        rounds=split.rounds,
         tokens=tokens,
         token_groups=expr.ceildiv(m, tokens),
         block=block,
@@ -99,8 +106,7 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
 
 def _chunk(split: Split, blocks: int, block: int, tokens: int, memory: int) -> int:
     """How many blocks of x to stage at once, in passes as even as can be. 0 if the split cannot fit."""
-    group_rows = split.threads // split.lanes * split.rows
-    fixed = (group_rows + 1) * (split.lanes + 1) + split.threads + block
+    fixed = (split.group_rows + 1) * (split.lanes + 1) + split.threads + block
     steps = min(split.steps, (memory // (4 * tokens) - fixed) // (split.lanes * block))
     if steps <= 0:
         return 0

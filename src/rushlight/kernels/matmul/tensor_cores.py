@@ -27,7 +27,8 @@ class Tile:
     teams_n: int
 
     def nbytes(self, matrix_size: int) -> int:
-        staged = sum(2 * (rows * self.step + 8 * max(rows, self.step)) for rows in (self.m, self.n))
+        bands = (self.m, self.teams_m), (self.n, self.teams_n)
+        staged = sum(2 * (rows * self.step + 8 * max(rows, teams * self.step)) for rows, teams in bands)
         return staged + self.teams_m * self.teams_n * matrix_size * (8 * matrix_size + 16)
 
 
@@ -94,6 +95,7 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         tile_n=tile.n,
         step=tile.step,
         teams_m=tile.teams_m,
+        teams_n=tile.teams_n,
         tiles_m=tiles_m,
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),

@@ -15,10 +15,14 @@ $ set share = tile_keys // 4 // (lanes // size)
 $ set key_rounds = (tile_keys * runs + threads - 1) // threads
 $ set value_rounds = (tile_keys * value_runs + threads - 1) // threads
 $ set channels = value_runs * 8 // size
-var<workgroup> staged: array<vec4u, {{ [2 * tile_keys, tile_rows] | max * stride }}>;  // The queries; then keys and values.
-var<workgroup> scores: array<vec4f, {{ tile_rows * score_stride }}>;
-var<workgroup> weights: array<vec4u, {{ tile_rows * weight_stride }}>;
+var<workgroup> staged: array<array<vec4u, {{ size * stride }}>, {{ [2 * tile_keys, tile_rows] | max // size }}>;  // The queries; then keys and values.
+var<workgroup> scores: array<array<vec4f, {{ size * score_stride }}>, {{ tile_rows // size }}>;
+var<workgroup> weights: array<array<vec4u, {{ size * weight_stride }}>, {{ tile_rows // size }}>;
 var<workgroup> rescale_at: atomic<i32>;
+
+fn put(row: i32, run: i32, halves: vec4u) {
+  staged[row / {{ size }}][row % {{ size }} * {{ stride }} + run] = halves;
+}
 
 $ macro fetch(declare, first)
 $ for r in range(key_rounds)
@@ -32,7 +36,7 @@ $ endmacro
 $ macro stage(name, rounds, width, first_row)
 $ for r in range(rounds)
     if ({{ "true" if (r + 1) * threads <= tile_keys * width else "thread < %d" % (tile_keys * width - r * threads) }}) {
-      staged[({{ first_row }} + (thread + {{ r * threads }}) / {{ width }}) * {{ stride }} + (thread + {{ r * threads }}) % {{ width }}] = {{ name }}{{ r }};
+      put({{ first_row }} + (thread + {{ r * threads }}) / {{ width }}, (thread + {{ r * threads }}) % {{ width }}, {{ name }}{{ r }});
     }
 $ endfor
 $ endmacro
@@ -47,7 +51,7 @@ $ endmacro
 {#- Puts the sums from matrix `start` on into `scores`, as many as fit. #}
 $ macro spill(start)
 $ for c in range(start, [start + tile_keys // size, channels] | min)
-  {{ save("scores", "top * %d + %d" % (score_stride, (c - start) * size // 4), score_stride, "sum%d" % c) }}
+  {{ save("scores[team]", (c - start) * size // 4, score_stride, "sum%d" % c) }}
 $ endfor
   workgroupBarrier();
 $ endmacro
@@ -57,27 +61,27 @@ fn run(group: i32, thread: i32) {
   // The last queries see the most keys, so they start first.
   let first_row = ({{ tiles }} - 1 - group / {{ key_heads }} % {{ tiles }}) * {{ tile_rows }};
   let batch = group / {{ key_heads * tiles }};
-  let top = u32(thread) / {{ lanes }} % {{ tile_rows // size }} * {{ size }};
-  let row = i32(top) + thread % {{ size }};
+  let team = thread / {{ lanes }};
+  let row = thread % {{ size }};
   let part = thread % {{ lanes }} / {{ size }} * {{ share }};
-  let query = (first_row + row) / {{ sharing }};
-  let head = key_head * {{ sharing }} + (first_row + row) % {{ sharing }};
+  let query = (first_row + team * {{ size }} + row) / {{ sharing }};
+  let head = key_head * {{ sharing }} + (first_row + team * {{ size }} + row) % {{ sharing }};
   let visible = visible_keys(query);
 
 {{ fetch("var ", 0) }}
   for (var i = thread; i < {{ tile_rows * runs }}; i += {{ threads }}) {
     let at = first_row + i / {{ runs }};
     let q = load_q(batch, at / {{ sharing }}, key_head * {{ sharing }} + at % {{ sharing }}, i % {{ runs }});
-    staged[i / {{ runs }} * {{ stride }} + i % {{ runs }}] = vec4u(
+    put(i / {{ runs }}, i % {{ runs }}, vec4u(
 $ for j in range(0, 8, 2)
       pack2x16float(vec2f(fit_cache(q[{{ j // 4 }}][{{ j % 4 }}]), fit_cache(q[{{ j // 4 }}][{{ j % 4 + 1 }}]))),
 $ endfor
-    );
+    ));
   }
   if (thread == 0) { atomicStore(&rescale_at, -1); }
   workgroupBarrier();
 $ for d in range(runs * 8 // size)
-  let q{{ d }} = {{ load("Left", "staged", "top * %d + %d" % (stride, d * size // 8), stride) }};
+  let q{{ d }} = {{ load("Left", "staged[team]", d * size // 8, stride) }};
 $ endfor
 $ for c in range(channels)
   var sum{{ c }} = Result();
@@ -95,14 +99,14 @@ $ endfor
 $ for j in range(tile_keys // size)
     var dot{{ j }} = Result();
 $ for d in range(runs * 8 // size)
-    dot{{ j }} = subgroupMatrixMultiplyAccumulate(q{{ d }}, {{ load("Right", "staged", j * size * stride + d * size // 8, stride, "col") }}, dot{{ j }});
+    dot{{ j }} = subgroupMatrixMultiplyAccumulate(q{{ d }}, {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }}, dot{{ j }});
 $ endfor
-    {{ save("scores", "top * %d + %d" % (score_stride, j * size // 4), score_stride, "dot%d" % j) }}
+    {{ save("scores[team]", j * size // 4, score_stride, "dot%d" % j) }}
 $ endfor
     workgroupBarrier();
 
 $ for j in range(share)
-    var score{{ j }} = scores[row * {{ score_stride }} + part + {{ j }}] * {{ scale }}{{ " + load_mask(batch, head, query, first / 4 + part + %d)" % j if masked }};
+    var score{{ j }} = scores[team][row * {{ score_stride }} + part + {{ j }}] * {{ scale }}{{ " + load_mask(batch, head, query, first / 4 + part + %d)" % j if masked }};
 $ endfor
     if (first + {{ tile_keys }} > visible) {
 $ for j in range(share)
@@ -126,7 +130,7 @@ $ for j in range(0, share, 2)
     let low{{ j }} = exp(score{{ j }} - origin);
     let high{{ j }} = exp(score{{ j + 1 }} - origin);
     added += low{{ j }} + high{{ j }};
-    weights[row * {{ weight_stride }} + (part + {{ j }}) / 2] = vec4u(
+    weights[team][row * {{ weight_stride }} + (part + {{ j }}) / 2] = vec4u(
       pack2x16float(low{{ j }}.xy), pack2x16float(low{{ j }}.zw), pack2x16float(high{{ j }}.xy), pack2x16float(high{{ j }}.zw),
     );
 $ endfor
@@ -136,20 +140,20 @@ $ endfor
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
 $ for j in range(share)
-      scores[row * {{ score_stride }} + part + {{ j }}] *= fade;
+      scores[team][row * {{ score_stride }} + part + {{ j }}] *= fade;
 $ endfor
       workgroupBarrier();
 $ for c in range(start, [start + tile_keys // size, channels] | min)
-      sum{{ c }} = {{ load("Result", "scores", "top * %d + %d" % (score_stride, (c - start) * size // 4), score_stride) }};
+      sum{{ c }} = {{ load("Result", "scores[team]", (c - start) * size // 4, score_stride) }};
 $ endfor
       workgroupBarrier();
 $ endfor
     }
 
 $ for j in range(tile_keys // size)
-    let weight{{ j }} = {{ load("Left", "weights", "top * %d + %d" % (weight_stride, j * size // 8), weight_stride) }};
+    let weight{{ j }} = {{ load("Left", "weights[team]", j * size // 8, weight_stride) }};
 $ for c in range(channels)
-    sum{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ j }}, {{ load("Right", "staged", (tile_keys + j * size) * stride + c * size // 8, stride) }}, sum{{ c }});
+    sum{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ j }}, {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }}, sum{{ c }});
 $ endfor
 $ endfor
     workgroupBarrier();
@@ -159,7 +163,7 @@ $ endfor
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
 $ for j in range(share)
-  store(batch, query, head, {{ start * size // 4 }} + part + {{ j }}, scores[row * {{ score_stride }} + part + {{ j }}] * reciprocal(total));
+  store(batch, query, head, {{ start * size // 4 }} + part + {{ j }}, scores[team][row * {{ score_stride }} + part + {{ j }}] * reciprocal(total));
 $ endfor
   workgroupBarrier();
 $ endfor

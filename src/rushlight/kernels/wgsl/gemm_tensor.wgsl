@@ -1,36 +1,55 @@
 $ from "subgroup_matrices.wgsl" import aliases, load, save
-// A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time. Operands are fetched
-// one step ahead and staged as f16, in rows padded by one vec4 so that their columns spread over the banks.
+// A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time, by {{ teams_m }} x {{ teams_n }} subgroups.
+// Operands are fetched one step ahead and staged as f16, a band for each row or column of subgroups, in
+// lines padded by one vec4 so that they spread over the banks.
 {{ aliases(size) }}
-$ set teams_n = threads // lanes // teams_m
-$ set down = tile_m // teams_m // size
-$ set across = tile_n // teams_n // size
-$ set columns = tile_n // halves
-$ set width_a = (step if a_along_k else tile_m) // 8
-$ set width_b = (step if b_along_k else tile_n) // 8
+$ set band_a = tile_m // teams_m
+$ set band_b = tile_n // teams_n
+$ set down = band_a // size
+$ set across = band_b // size
+$ set columns = band_b // halves
+$ set width_a = (step if a_along_k else band_a) // 8
+$ set width_b = (step if b_along_k else band_b) // 8
 $ set runs_a = tile_m * step // 8 // threads
 $ set runs_b = tile_n * step // (32 if packed else 8) // threads
 $ set spill = size * 2 // 4 + 1
-var<workgroup> staged_a: array<vec4u, {{ (tile_m if a_along_k else step) * (width_a + 1) }}>;
-var<workgroup> staged_b: array<vec4u, {{ (tile_n if b_along_k else step) * (width_b + 1) }}>;
-var<workgroup> spilled: array<vec4f, {{ threads // lanes * size * spill }}>;
+var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ teams_m }}>;
+var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ teams_n }}>;
+var<workgroup> spilled: array<array<vec4f, {{ size * spill }}>, {{ teams_m * teams_n }}>;
 
+// Where the i-th piece of a step lies, when a band has `lines` lines of `pieces` each.
+struct Place { band: i32, line: i32, piece: i32 }
+
+fn place(i: i32, lines: u32, pieces: u32) -> Place {
+  return Place(i32(u32(i) / (lines * pieces)), i32(u32(i) / pieces % lines), i32(u32(i) % pieces));
+}
+
+$ set place_a = "place(i, %d, %d)" % (band_a if a_along_k else step, width_a)
 fn fetch_a(i: i32, batch: i32, tile: vec2i, done: i32) -> vec4u {
+  let at = {{ place_a }};
+  let first = tile.y * {{ tile_m }} + at.band * {{ band_a }};
 $ if a_along_k
-  return load_a(batch, tile.y * {{ tile_m }} + i / {{ width_a }}, done * {{ width_a }} + i % {{ width_a }});
+  return load_a(batch, first + at.line, done * {{ width_a }} + at.piece);
 $ else
-  return load_a(batch, done * {{ step }} + i / {{ width_a }}, tile.y * {{ width_a }} + i % {{ width_a }});
+  return load_a(batch, done * {{ step }} + at.line, first / 8 + at.piece);
 $ endif
 }
 
-// A gated tile holds the same columns of both halves.
+fn stage_a(i: i32, halves: vec4u) {
+  let at = {{ place_a }};
+  staged_a[at.band][at.line * {{ width_a + 1 }} + at.piece] = halves;
+}
+
+// A gated band holds the same columns of both halves.
+$ set place_b = "place(i, %d, %d)" % (band_b if b_along_k else step, step // 32 if packed else width_b)
 $ if packed
 struct Block { codes: vec4u, scale: f32 }
 
 fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> Block {
-  let half = i / {{ step // 32 * columns }};
-  let row = tile.x * {{ columns }} + i / {{ step // 32 }} % {{ columns }};
-  let block = done * {{ step // 32 }} + i % {{ step // 32 }};
+  let at = {{ place_b }};
+  let half = at.line / {{ columns }};
+  let row = (tile.x * {{ teams_n }} + at.band) * {{ columns }} + at.line % {{ columns }};
+  let block = done * {{ step // 32 }} + at.piece;
   let codes = load_codes((half * {{ n }} + min(row, {{ n }} - 1)) * {{ k // 32 }} + min(block, {{ k // 32 - 1 }}));
   return Block(codes, load_scale(half, row, block / {{ blocks_per_scale }}));
 }
@@ -48,42 +67,40 @@ fn dequantize(word: u32, scale: f16) -> vec4u {
 }
 
 fn stage_b(i: i32, block: Block) {
+  let at = {{ place_b }};
 $ for j in range(4)
-  staged_b[i / {{ step // 32 }} * {{ width_b + 1 }} + i % {{ step // 32 }} * 4 + {{ j }}] = dequantize(block.codes[{{ j }}], f16(block.scale));
+  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece * 4 + {{ j }}] = dequantize(block.codes[{{ j }}], f16(block.scale));
 $ endfor
 }
 $ else
 fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> vec4u {
+  let at = {{ place_b }};
+  let first = (tile.x * {{ teams_n }} + at.band) * {{ columns }};
 $ if b_along_k
-  let row = i / {{ width_b }};
-  return load_b(batch + row / {{ columns }}, tile.x * {{ columns }} + row % {{ columns }}, done * {{ width_b }} + i % {{ width_b }});
+  return load_b(batch + at.line / {{ columns }}, first + at.line % {{ columns }}, done * {{ width_b }} + at.piece);
 $ else
-  let run = i % {{ width_b }};
-  return load_b(batch + run / {{ columns // 8 }}, done * {{ step }} + i / {{ width_b }}, tile.x * {{ columns // 8 }} + run % {{ columns // 8 }});
+  return load_b(batch + at.piece / {{ columns // 8 }}, done * {{ step }} + at.line, first / 8 + at.piece % {{ columns // 8 }});
 $ endif
 }
 
 fn stage_b(i: i32, halves: vec4u) {
-  staged_b[i / {{ width_b }} * {{ width_b + 1 }} + i % {{ width_b }}] = halves;
+  let at = {{ place_b }};
+  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece] = halves;
 }
 $ endif
 
-{#- The matrix at a tile's row `row` and the step's column `k`. #}
-$ macro operand(side, array, width, along_k, row, k)
-$ if along_k
-{{ load(side, array, "(%s) * %d + %d" % (row, width + 1, k // 8), width + 1, "row" if side == "Left" else "col") }}
-$ else
-{{ load(side, array, "%d + (%s) / 8" % (k * (width + 1), row), width + 1, "col" if side == "Left" else "row") }}
-$ endif
-$ endmacro
+{#- The matrix at a band's row `row` and the step's column `k`. #}
+$ macro operand(side, band, width, along_k, row, k)
+$ set offset = row * (width + 1) + k // 8 if along_k else k * (width + 1) + row // 8
+{{ load(side, band, offset, width + 1, "row" if (side == "Left") == along_k else "col") }}
+{%- endmacro %}
 
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
-  // Unsigned, so that the driver can see that no matrix is out of bounds.
-  let team = u32(thread) / {{ lanes }} % {{ teams_m * teams_n }};
-  let top = team / {{ teams_n }} * {{ down * size }};
-  let left = team % {{ teams_n }} * {{ across // halves * size }};
+  let team = thread / {{ lanes }};
+  let team_m = team / {{ teams_n }};
+  let team_n = team % {{ teams_n }};
 $ for i in range(down)
 $ for j in range(across)
   var sum{{ i }}_{{ j }} = Result();
@@ -98,7 +115,7 @@ $ endfor
 
   for (var done = 0; done < {{ steps }}; done++) {
 $ for r in range(runs_a)
-    staged_a[(thread + {{ r * threads }}) / {{ width_a }} * {{ width_a + 1 }} + thread % {{ width_a }}] = ahead_a{{ r }};
+    stage_a(thread + {{ r * threads }}, ahead_a{{ r }});
 $ endfor
 $ for r in range(runs_b)
     stage_b(thread + {{ r * threads }}, ahead_b{{ r }});
@@ -114,10 +131,10 @@ $ endfor
 $ for k in range(0, step, size)
     {
 $ for i in range(down)
-      let a{{ i }} = {{ operand("Left", "staged_a", width_a, a_along_k, "top + %d" % (i * size), k) | trim }};
+      let a{{ i }} = {{ operand("Left", "staged_a[team_m]", width_a, a_along_k, i * size, k) }};
 $ endfor
 $ for j in range(across)
-      let b{{ j }} = {{ operand("Right", "staged_b", width_b, b_along_k, "left + %d" % (j % halves * columns + j // halves * size), k) | trim }};
+      let b{{ j }} = {{ operand("Right", "staged_b[team_n]", width_b, b_along_k, j % halves * columns + j // halves * size, k) }};
 $ for i in range(down)
       sum{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
 $ endfor
@@ -129,20 +146,20 @@ $ endfor
 
   // A matrix's elements can be reached only through memory, so the epilogue takes them two matrices at a time.
 $ set quads = size * 2 // halves // 4
-  let first = team * {{ size * spill }};
 $ for i in range(down)
 $ for j in range(0, across, 2)
-  {{ save("spilled", "first", spill, "sum%d_%d" % (i, j)) }}
-  {{ save("spilled", "first + %d" % (size // 4), spill, "sum%d_%d" % (i, j + 1)) }}
+  {{ save("spilled[team]", 0, spill, "sum%d_%d" % (i, j)) }}
+  {{ save("spilled[team]", size // 4, spill, "sum%d_%d" % (i, j + 1)) }}
   workgroupBarrier();
 $ for r in range(0, size * quads, lanes)
   {
-    let cell = thread % {{ lanes }} + {{ r }};
-    let row = tile.y * {{ tile_m }} + i32(top) + {{ i * size }} + cell / {{ quads }};
-    let place = i32(first) + cell / {{ quads }} * {{ spill }} + cell % {{ quads }};
+    let at = place(thread % {{ lanes }} + {{ r }}, {{ size }}, {{ quads }});
+    let row = tile.y * {{ tile_m }} + team_m * {{ band_a }} + {{ i * size }} + at.line;
+    let quad = (tile.x * {{ teams_n }} + team_n) * {{ columns // 4 }} + {{ j // halves * size // 4 }} + at.piece;
+    let cell = at.line * {{ spill }} + at.piece;
     let factor = {{ "load_factor(row)" if scaled else "1.0" }};
-    let y = spilled[place] * factor;
-    store(batch, row, (tile.x * {{ columns }} + i32(left) + {{ j // halves * size }}) / 4 + cell % {{ quads }}, {{ "silu4(y) * spilled[place + %d] * factor" % quads if halves == 2 else "y" }});
+    let y = spilled[team][cell] * factor;
+    store(batch, row, quad, {{ "silu4(y) * spilled[team][cell + %d] * factor" % quads if halves == 2 else "y" }});
   }
 $ endfor
   workgroupBarrier();

@@ -1,12 +1,14 @@
 // A few rows of x times a weight matrix. Bandwidth-bound, so each weight is read once, 16 bytes a thread.
-// {{ lanes }} lanes split K; each thread works on {{ rows }} weight rows; x is staged in workgroup memory
+// {{ lanes }} lanes split K, and each thread works on {{ rows }} weight rows at a time. x is staged in workgroup memory
 // as planes, so that neighbouring lanes read neighbouring words.
 $ set planes = block // 4
 $ set stride = chunk + 1
 $ set steps = chunk // lanes
-$ set group_rows = threads // lanes * rows
-$ set columns = group_rows // halves
-$ set sums = group_rows + (1 if eps else 0)
+$ set teams = threads // lanes
+$ set round_columns = teams * rows // halves
+$ set columns = round_columns * rounds
+$ set sums = columns * halves + (1 if eps else 0)
+$ set folds = [lanes // 16, 1] | max
 var<workgroup> staged: array<vec4f, {{ tokens * planes * stride }}>;
 var<workgroup> partials: array<f32, {{ tokens * sums * (lanes + 1) }}>;
 $ if eps
@@ -14,40 +16,61 @@ var<workgroup> squares: array<f32, {{ tokens * threads }}>;
 $ endif
 
 $ if packed
+struct Block { codes: vec4u, scale: f32 }
+
+fn fetch(half: i32, column: i32, block: i32) -> Block {
+  let row = half * {{ n }} + {{ "min(column, %d)" % (n - 1) if n % columns else "column" }};
+  let codes = load_codes(row * {{ blocks }} + {{ "min(block, %d)" % (blocks - 1) if blocks % chunk else "block" }});
+  return Block(codes, load_scale(half, column, i32(u32(block) / {{ blocks_per_scale }})));
+}
+
 // Converting to float is slow, so nibbles are put under an exponent instead, two to a shift: there they
 // read as themselves plus 256 and plus 16. That excess, with the codes' own 8, comes off each block's sum.
 const EXCESS = vec4f(264.0, 24.0, 264.0, 24.0);
 
 fn floats(first: u32, second: u32) -> vec4f {
-  let masked = vec4u(first, first, second, second) & vec4u(0x00078000u, 0x00780000u, 0x00078000u, 0x00780000u);
-  return bitcast<vec4f>(masked | vec4u(0x43800000u, 0x41800000u, 0x43800000u, 0x41800000u));
+  // n * (n + 1) is even, so this adds 0. It keeps the exponents in registers, where NVIDIA's compiler
+  // can merge the mask and the OR into one instruction.
+  let exponents = vec2u(0x43800000u, 0x41800000u) + (u32(sizes[0].x * (sizes[0].x + 1)) & 1u);
+  let masked = vec4u(first, first, second, second) & vec2u(0x00078000u, 0x00780000u).xyxy;
+  return bitcast<vec4f>(masked | exponents.xyxy);
 }
 
 fn accumulate(total: vec4f, word: u32, low: vec4f, high: vec4f) -> vec4f {
   return fma(floats(word >> 1u, word >> 9u), high, fma(floats(word << 15u, word << 7u), low, total));
 }
+$ else
+fn fetch(half: i32, column: i32, block: i32) -> {{ "array<vec4f, %d>" % planes if planes > 1 else "vec4f" }} {
+  return load_weight(half, column, block);
+}
 $ endif
 
-fn lane_sum(token: i32, row: i32) -> f32 {
+{#- The sum of `count` of the partial sums, `apart` from one another. #}
+$ macro partial_sum(first, count, apart)
+({% for i in range(count) %}{{ " + " if i }}partials[{{ first }} + {{ i * apart }}]{% endfor %})
+{%- endmacro %}
+
+fn row_sum(token: i32, row: i32) -> f32 {
   let first = (token * {{ sums }} + row) * {{ lanes + 1 }};
-  var total = vec4f();
-$ for i in range(0, lanes, 4)
-  total += vec4f({% for j in range(4) %}partials[first + {{ i + j }}], {% endfor %});
-$ endfor
-  return total.x + total.y + total.z + total.w;
+  return {{ partial_sum("first", folds if lanes > 32 else lanes, 1) }};
 }
 
+$ macro fetch_all(declare, column)
+$ for s in range(steps)
+$ for r in range(rows)
+    {{ declare }}ahead{{ s }}_{{ r }} = fetch({{ r % halves }}, {{ column }} + {{ r // halves }}, first + lane + {{ s * lanes }});
+$ endfor
+$ endfor
+$ endmacro
+
 fn run(group: i32, thread: i32) {
-  let lane = thread % {{ lanes }};
-  let team = thread / {{ lanes }};
+  let lane = i32(u32(thread) % {{ lanes }});
+  let team = i32(u32(thread) / {{ lanes }});
   let first_token = group % {{ token_groups }} * {{ tokens }};
   let first_column = group / {{ token_groups }} * {{ columns }};
   let column = first_column + team * {{ rows // halves }};
-$ for t in range(tokens)
+$ for t in range(tokens if eps else 0)
   var square{{ t }} = vec4f();
-$ for r in range(rows)
-  var sum{{ t }}_{{ r }} = 0.0;
-$ endfor
 $ endfor
 
 $ if passes > 1
@@ -57,93 +80,99 @@ $ else
     const first = 0;
 $ endif
     // The weights are asked for first, so that staging x hides their latency.
-$ for s in range(steps)
-    let block{{ s }} = first + lane + {{ s * lanes }};
-$ for r in range(rows)
-$ set where = "%d, column + %d" % (r % halves, r // halves)
-$ if packed
-    let w{{ s }}_{{ r }} = load_codes(({{ r % halves * n }} + min(column + {{ r // halves }}, {{ n - 1 }})) * {{ blocks }} + min(block{{ s }}, {{ blocks - 1 }}));
-    let scale{{ s }}_{{ r }} = load_scale({{ where }}, block{{ s }} / {{ blocks_per_scale }});
-$ else
-    let w{{ s }}_{{ r }} = load_weight({{ where }}, block{{ s }});
-$ endif
-$ endfor
-$ endfor
-
+{{ fetch_all("var ", "column") }}
 $ for i in range(0, chunk * planes, threads)
     if ({{ "true" if i + threads <= chunk * planes else "thread < %d" % (chunk * planes - i) }}) {
-      let i = thread + {{ i }};
+      let i = u32(thread) + {{ i }};
 $ for t in range(tokens)
-      let x{{ t }} = load_x(0, first_token + {{ t }}, first * {{ planes }} + i);
+      let x{{ t }} = load_x(0, first_token + {{ t }}, first * {{ planes }} + i32(i));
 $ if eps
       square{{ t }} = fma(x{{ t }}, x{{ t }}, square{{ t }});
 $ endif
-      staged[({{ t * planes }} + i % {{ planes }}) * {{ stride }} + i / {{ planes }}] = x{{ t }}{{ " * load_gain(first * %d + i)" % planes if eps }};
+      staged[({{ t * planes }} + i % {{ planes }}) * {{ stride }} + i / {{ planes }}] = x{{ t }}{{ " * load_gain(first * %d + i32(i))" % planes if eps }};
 $ endfor
     }
 $ endfor
-$ if eps
-$ for t in range(tokens)
+$ for t in range(tokens if eps else 0)
     squares[{{ t * threads }} + thread] = square{{ t }}.x + square{{ t }}.y + square{{ t }}.z + square{{ t }}.w;
 $ endfor
-$ endif
     workgroupBarrier();
 
-$ for s in range(steps)
-$ for t in range(tokens)
+$ if rounds > 1
+    for (var turn = 0; turn < {{ rounds }}; turn++) {
+$ else
     {
+      const turn = 0;
+$ endif
+$ for s in range(steps)
+$ for r in range(rows)
+      let w{{ s }}_{{ r }} = ahead{{ s }}_{{ r }};
+$ endfor
+$ endfor
+$ if rounds > 1
+{{ fetch_all("  ", "column + min(turn + 1, %d) * %d" % (rounds - 1, round_columns)) }}
+$ endif
+$ for t in range(tokens)
+$ for r in range(rows)
+      var sum{{ t }}_{{ r }} = 0.0;
+$ endfor
+$ for s in range(steps)
+      {
 $ for p in range(planes)
-      let x{{ p }} = staged[{{ (t * planes + p) * stride + s * lanes }} + lane];
+        let x{{ p }} = staged[{{ (t * planes + p) * stride + s * lanes }} + lane];
 $ endfor
 $ if packed
-      let excess = EXCESS * (x0{% for p in range(1, planes) %} + x{{ p }}{% endfor %});
+        let excess = EXCESS * (x0{% for p in range(1, planes) %} + x{{ p }}{% endfor %});
 $ endif
 $ for r in range(rows)
 $ set w = "w%d_%d" % (s, r)
 $ if packed
-      var dot{{ r }} = -excess;
+        var dot{{ r }} = -excess;
 $ for j in range(4)
-      dot{{ r }} = accumulate(dot{{ r }}, {{ w }}[{{ j }}], x{{ 2 * j }}, x{{ 2 * j + 1 }});
+        dot{{ r }} = accumulate(dot{{ r }}, {{ w }}.codes[{{ j }}], x{{ 2 * j }}, x{{ 2 * j + 1 }});
 $ endfor
-      sum{{ t }}_{{ r }} += (dot{{ r }}.x + dot{{ r }}.y + dot{{ r }}.z + dot{{ r }}.w) * scale{{ s }}_{{ r }};
+        sum{{ t }}_{{ r }} += (dot{{ r }}.x + dot{{ r }}.y + dot{{ r }}.z + dot{{ r }}.w) * {{ w }}.scale;
 $ else
 $ for p in range(planes)
-      sum{{ t }}_{{ r }} += dot({{ w }}{{ "[%d]" % p if planes > 1 }}, x{{ p }});
+        sum{{ t }}_{{ r }} += dot({{ w }}{{ "[%d]" % p if planes > 1 }}, x{{ p }});
 $ endfor
 $ endif
+$ endfor
+      }
+$ endfor
+$ for r in range(rows)
+      let cell{{ t }}_{{ r }} = ({{ t * sums + r }} + (turn * {{ teams }} + team) * {{ rows }}) * {{ lanes + 1 }} + lane;
+      partials[cell{{ t }}_{{ r }}] = sum{{ t }}_{{ r }}{{ " + select(0.0, partials[cell%d_%d], first > 0)" % (t, r) if passes > 1 }};
+$ endfor
 $ endfor
     }
+$ for t in range(tokens if eps else 0)
+    if (team == 0) {
+      partials[{{ ((t + 1) * sums - 1) * (lanes + 1) }} + lane] = 0.0{% for i in range(0, threads, lanes) %} + squares[{{ t * threads + i }} + lane]{% endfor %};
+    }
 $ endfor
-$ endfor
-$ if passes > 1
-    if (first + {{ chunk }} < {{ blocks }}) { workgroupBarrier(); }
-$ endif
+    workgroupBarrier();
   }
 
-$ for t in range(tokens)
-$ for r in range(rows)
-  partials[({{ t * sums + r }} + team * {{ rows }}) * {{ lanes + 1 }} + lane] = sum{{ t }}_{{ r }};
-$ endfor
-$ if eps
-  if (team == 0) {
-    partials[{{ (t * sums + group_rows) * (lanes + 1) }} + lane] = 0.0{% for i in range(0, threads, lanes) %} + squares[{{ t * threads + i }} + lane]{% endfor %};
+$ if lanes > 32
+  for (var i = thread; i < {{ tokens * sums * folds }}; i += {{ threads }}) {
+    let first = i / {{ folds }} * {{ lanes + 1 }} + i % {{ folds }};
+    partials[first] = {{ partial_sum("first", 16, folds) }};
   }
-$ endif
-$ endfor
   workgroupBarrier();
-
-  if (thread < {{ tokens * columns }}) {
-    let token = thread / {{ columns }};
-    let row = thread % {{ columns }} * {{ halves }};
+$ endif
+  for (var i = thread; i < {{ tokens * columns }}; i += {{ threads }}) {
+    let token = i / {{ columns }};
+    let row = i % {{ columns }} * {{ halves }};
 $ if eps
-    let scale = float_rsqrt(lane_sum(token, {{ group_rows }}) / {{ k }}.0 + {{ eps }});
+    let scale = float_rsqrt(row_sum(token, {{ sums - 1 }}) / {{ k }}.0 + {{ eps }});
 $ else
     let scale = 1.0;
 $ endif
-    var y = lane_sum(token, row) * scale;
+    var y = row_sum(token, row) * scale;
 $ if halves == 2
-    y *= sigmoid(y) * lane_sum(token, row + 1) * scale;
+    y *= sigmoid(y) * row_sum(token, row + 1) * scale;
 $ endif
-    store(0, first_token + token, first_column + thread % {{ columns }}, y);
+    store(0, first_token + token, first_column + i % {{ columns }}, y);
   }
 }

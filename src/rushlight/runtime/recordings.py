@@ -1,0 +1,54 @@
+"""Which dispatches a call records, and in how many submissions. Decode steps mostly repeat the last answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rushlight.plan.schema import Method
+from rushlight.runtime.calls import choose_dispatches
+from rushlight.runtime.commands import Launch
+
+
+@dataclass(frozen=True)
+class Recording:
+    chosen: Sequence[tuple[int, str]]
+    """Each dispatch's position in the method, and the name of its route."""
+    submissions: Sequence[list[Launch]]
+
+
+class Recorder:
+    def __init__(self, method: Method, bound: Sequence[Launch]) -> None:
+        """`bound` has a launch for each dispatch, with registers where its grid will be."""
+        self._method = method
+        self._bound = bound
+        self._conditions = list({r.when for step in method.steps for r in step.routes if r.when is not None})
+        self._grids = list({register for dispatch in method.dispatches for register in dispatch.grid})
+        self._costs = list({dispatch.flops for dispatch in method.dispatches})
+        self._latest: tuple[object, Recording] | None = None
+
+    def record(self, registers: Sequence[int], wanted: frozenset[int], most_flops: int) -> Recording:
+        key = (
+            wanted,
+            most_flops,
+            [registers[r] >= 0 for r in self._conditions],
+            [registers[r] for r in self._grids],
+            [registers[r].bit_length() for r in self._costs],  # Costs need only be roughly right.
+        )
+        latest = self._latest
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, self._cut(registers, wanted, most_flops)
+        return latest[1]
+
+    def _cut(self, registers: Sequence[int], wanted: frozenset[int], most_flops: int) -> Recording:
+        chosen = choose_dispatches(self._method, registers, wanted)
+        submissions: list[list[Launch]] = [[]]
+        flops = 0
+        for position, _ in chosen:
+            if flops > most_flops:
+                submissions.append([])
+                flops = 0
+            pipeline, bind_group, x, y = self._bound[position]
+            submissions[-1].append((pipeline, bind_group, registers[x], registers[y]))
+            flops += registers[self._method.dispatches[position].flops]
+        return Recording(chosen, submissions)
