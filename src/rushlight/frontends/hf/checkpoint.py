@@ -21,7 +21,7 @@ from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
 from rushlight.frontends.hf.progress import progress
 from rushlight.frontends.hf.repository import HubRepository, Repository
 from rushlight.frontends.hf.shards import Shards
-from rushlight.frontends.hf.weights import GROUP, Part, lazy_tensors, parts_of, weight_format
+from rushlight.frontends.hf.weights import Part, lazy_tensors, parts_of, weight_format
 from rushlight.ir import Value
 
 # More threads than this only queue for the interpreter's lock.
@@ -42,25 +42,22 @@ def read_architecture(repository: Repository) -> Config:
 
 
 def open_checkpoint(repository: Repository, config: Config, weights: str | None) -> Checkpoint:
-    """Quantises now, unless that is cached. Everything else is read on upload."""
+    """Quantises now, unless that is cached. Float formats are read on upload."""
     dtype, shards = weight_format(weights, config.tensors()), Shards(repository)
     if config.tied:
         shards.tie()
     shards.check(replace(config, tied=config.tied and HEAD not in shards).tensors())
-    if dtype.is_float or config.width % GROUP:
-        config = _untied_if_head_differs(config, shards)
     if dtype.is_float:
+        config = _untied_if_head_differs(config, shards)
         return Checkpoint(config, lazy_tensors(config.tensors(), dtype, partial(_floats, shards)))
 
     is_folder = not isinstance(repository, HubRepository)
     name = str(Path(repository.name).resolve()) if is_folder else repository.name
     file = cached(name, dtype.value, _fingerprint(config, shards), partial(_quantized, config, shards, dtype))
     # The cache remembers the comparison of a tied head with the embedding, which is slow.
-    config = replace(config, tied=config.tied and f"{HEAD}.codes" not in file)
+    config = replace(config, tied=all(f"{HEAD}.{role}" not in file for role in ("codes", "values")))
 
     def read(part: Part) -> Array:
-        if part.role == "values":
-            return _floats(shards, part)
         data = file.read(part.key)
         return data if part.dtype is DType.I4 else data.view(part.dtype.numpy)
 
@@ -92,21 +89,24 @@ def _floats(shards: Shards, part: Part) -> Array:
 
 def _quantized(config: Config, shards: Shards, dtype: DType) -> Iterator[tuple[str, Array]]:
     shapes = _untied_if_head_differs(config, shards).tensors()
-    matrices = [parts for name, shape in shapes.items() if len(parts := parts_of(name, shape, dtype)) == 2]
 
     def block(name: str, rows: slice) -> tuple[Array, Array]:
         return quantize.quantize(shards.read(name, rows), dtype)
 
     with (
-        progress(f"Quantising to {dtype}", sum(math.prod(codes.shape) for codes, _ in matrices)) as advance,
+        progress(f"Quantising to {dtype}", sum(map(math.prod, shapes.values()))) as advance,
         ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
     ):
-        for codes, scales in matrices:
-            blocks = zip(*pool.map(partial(block, codes.tensor), shards.blocks(codes.tensor)), strict=True)
-            code_array, scale_array = map(np.concatenate, blocks)
-            _require_finite(scale_array, codes.tensor)
-            yield from ((codes.key, code_array), (scales.key, scale_array))
-            advance(math.prod(codes.shape))
+        for name, shape in shapes.items():
+            first, *scales = parts_of(name, shape, dtype)
+            if scales:
+                blocks = zip(*pool.map(partial(block, name), shards.blocks(name)), strict=True)
+                code_array, scale_array = map(np.concatenate, blocks)
+                _require_finite(scale_array, name)
+                yield from ((first.key, code_array), (scales[0].key, scale_array))
+            else:
+                yield first.key, _floats(shards, first)
+            advance(math.prod(shape))
 
 
 def _require_finite(array: Array, name: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from rushlight.core.dtypes import Array, DType, pack_int4
 from rushlight.frontends.hf.weights import GROUP
 
-METHOD = 2
+METHOD = 3
 """Raise it whenever the results change, so that cached ones are made again."""
 
 # How far from zero to try placing a group's largest weight. Q4_0 always takes 8.

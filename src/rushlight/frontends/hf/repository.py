@@ -85,7 +85,7 @@ class HubRepository(Repository):
     def _download(self, file: str) -> str | None:
         from huggingface_hub import constants
 
-        # The Hub's client notes a missing file only if the answer has the Hub's own headers. A mirror's may not.
+        # The Hub's client notes a missing file only from the Hub's own headers, which a mirror may omit.
         note = absence_note(f"{constants.ENDPOINT} {self.name} {self._commit} {file}")
         if self.unreachable or os.path.exists(note):  # noqa: PTH110 (Path's own raises in a forbidden folder.)
             return None

@@ -67,7 +67,10 @@ class Shards:
         return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def read(self, name: str, rows: slice) -> Array:
-        return np.asarray(self._tensors[name][rows], np.float32)
+        tensor = self._tensors[name]
+        if tensor.get_dtype() == "BF16":
+            import ml_dtypes  # noqa: F401 (It teaches NumPy the type, and takes half a second.)
+        return np.asarray(tensor[rows], np.float32)
 
     def equal(self, a: str, b: str) -> bool:
         return all(np.array_equal(self.read(a, rows), self.read(b, rows)) for rows in self.blocks(a))

@@ -11,7 +11,7 @@ fn leader_of(score: f32, place: i32) -> vec4f {
 }
 
 fn combine(a: vec4f, b: vec4f) -> vec4f {
-  let second = !is_nan(a.x) && (is_nan(b.x) || b.x > a.x || (b.x == a.x && b.y < a.y));
+  let second = !is_nan(a.x) & (is_nan(b.x) | (b.x > a.x) | ((b.x == a.x) & (b.y < a.y)));
   let best = select(a, b, second);
 $ if surveys
   let other = select(b, a, second);
