@@ -30,7 +30,7 @@ class Lowering:
     """The arguments that the op changes in place. The function returns their new values after its results."""
 
     def __call__(self, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
-        """The results, given their declared types (None for what is no tensor), then the mutated arguments."""
+        """The results, in their declared types (None for what is no tensor), then the mutated arguments."""
         coerced = list(arguments)
         for position, kind in enumerate(self.coercions[: len(coerced)]):
             if kind and isinstance(coerced[position], int | float):

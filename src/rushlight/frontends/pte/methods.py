@@ -63,7 +63,7 @@ def _scalar_input(trace: ir.Trace, number: int, record: object, *, is_read: bool
         return ir.host_element(trace.input((), DType.I64), 0)
     if not isinstance(record, int) or record < 0:
         raise UnsupportedError(
-            f"input {number} is {str(record)[:40]}, but must be a tensor, a bool or an int that is not negative; "
+            f"input {number} is {str(record)[:40]}, but must be a tensor, a bool or an int from 0 up; "
             "pass it as a tensor, or make it a constant of the module"
         )
     size = ir.host_element(trace.input((), DType.BOOL if isinstance(record, bool) else DType.I64), 0)

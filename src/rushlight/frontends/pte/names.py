@@ -32,9 +32,6 @@ _IRREGULAR = {
     "aten.topk.values": "aten.topk",
     "aten.var.out": "aten.var.dim",
     "aten.xlogy.OutTensor": "aten.xlogy.Tensor",
-    "quantized_decomposed.choose_qparams.Tensor_out": "quantized_decomposed.choose_qparams.tensor",
-    "quantized_decomposed.dequantize_per_tensor.Tensor_out": "quantized_decomposed.dequantize_per_tensor.tensor",
-    "quantized_decomposed.quantize_per_tensor.Tensor_out": "quantized_decomposed.quantize_per_tensor.tensor",
 }
 
 
@@ -50,4 +47,6 @@ def outer_name(serialized: str) -> tuple[str, bool]:
     if name.endswith(".out"):
         base = name.removesuffix(".out")
         return f"{base}.Tensor" if base not in LOWERINGS and f"{base}.Tensor" in LOWERINGS else base, True
+    if name.startswith("quantized_decomposed."):  # Only their out-variants have the capital.
+        name = name.replace(".Tensor_out", ".tensor_out")
     return name.removesuffix("_out"), name.endswith("_out")

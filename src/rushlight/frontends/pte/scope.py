@@ -29,6 +29,7 @@ class Scope:
         self._widened = widened
         self._values: dict[int, Any] = {}
         self._states: dict[int, ir.Value] = {}
+        self._occupants: dict[object, int] = {}
 
     @property
     def updates(self) -> dict[ir.Value, ir.Value]:
@@ -54,8 +55,8 @@ class Scope:
         match record := self.record(position):
             case References() if not nested:
                 return [None if item < 0 else self.get(item, nested=True) for item in record.items]
-            case Tensor() if record.mutable:
-                return self.declare_state(position)
+            case Tensor() if _place(record):
+                return ir.reshape(self._values[self._base(position)], record.shape)
             case Tensor() if record.data is not None or 0 in record.shape:
                 self._values[position] = self._constant(record)
                 return self._values[position]
@@ -68,8 +69,24 @@ class Scope:
         if dtype is not None and not isinstance(value, ir.Value | Expr | int | float):
             raise FormatError("it is damaged: a tensor is given what is no tensor")
         self._values[position] = value if dtype is None else ir.cast(value, dtype)
+        self._occupants[_place(self.record(position))] = position
 
-    def declare_state(self, position: int, *, cache: bool = False) -> ir.Value:
+    def _base(self, position: int, *, cache: bool = False) -> int:
+        """The value whose memory a tensor names.
+
+        The exporter writes no instruction for a static view, and only gives it its base's place in memory.
+        Memory that nothing has written is state, and its first record is the one that is no view.
+        """
+        if position in self._values:
+            return position
+        if place := _place(self.record(position)):
+            if place in self._occupants:
+                return self._occupants[place]
+            position = next(at for at, record in enumerate(self._records) if _place(record) == place)
+        self._declare_state(position, cache)
+        return position
+
+    def _declare_state(self, position: int, cache: bool) -> None:
         """Identical caches share their bytes in the file, so state is known by its place, never its key."""
         record = self.record(position)
         if not isinstance(record, Tensor):
@@ -78,21 +95,21 @@ class Scope:
         is_zero = record.data is None or not _array(record).any()
         initial = None if is_zero else lambda: _array(record)
         state = ir.State(record.name or f"{self._name} value {position}", record.shape, dtype, initial)()
-        self._values[position] = self._states[position] = state
-        return state
+        self._states[position] = state
+        self.set(position, state)
 
     def call(self, name: str, arguments: Sequence[int], results: Sequence[int]) -> None:
         mutated = [pick(arguments, position, "argument") for position in LOWERINGS[name].mutates]
-        for position in mutated:
-            if position not in self._values:
-                self.declare_state(position, cache="cache" in name)
+        bases = [self._base(position, cache="cache" in name) for position in mutated]
         operands = [self.get(position) for position in arguments]
         values = lower(name, operands, [self.dtype(position) for position in results])
-        targets = [*results, *mutated]
-        if values and (len(values) < len(targets) or (mutated and len(values) > len(targets))):
+        count = len(values) - len(mutated)
+        if values and (count < len(results) or (mutated and count > len(results))):
             raise FormatError(f"it is damaged: {name} has {len(results)} results")
-        for position, value in zip(targets, values, strict=False):
+        for position, value in zip(results, values, strict=False):
             self.set(position, value)
+        for base, value in zip(bases, values[count:], strict=True):
+            self.set(base, ir.reshape(value, self._values[base].shape))
 
     def _constant(self, record: Tensor) -> ir.Value:
         if record.data is None or record.nbytes <= record.dtype.bits // 8:
@@ -101,6 +118,11 @@ class Scope:
             key = record.data.key + (f" in order {record.order}" if _is_permuted(record) else "")
             value = ir.Constant(key, record.shape, record.dtype, lambda: _array(record))()
         return ir.cast(value, self._widened.get(record.dtype, record.dtype))
+
+
+def _place(record: object) -> tuple[int, ...] | None:
+    """An empty tensor takes no memory, so its place may be another's."""
+    return record.place if isinstance(record, Tensor) and record.nbytes else None
 
 
 def _is_permuted(record: Tensor) -> bool:
