@@ -10,8 +10,9 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Constant, Value
+from rushlight.ir.quantization import round_rows
 from rushlight.ops.int8 import embedding_byte, with_bias
-from rushlight.ops.quantization import INT8_RANGE, dequantize, quantize, stored_weight
+from rushlight.ops.quantization import stored_weight
 from rushlight.ops.registry import lowers
 
 
@@ -38,9 +39,7 @@ def linear_dq8ca_q4gsw(
     bias: Value | None = None,
 ) -> Value:
     """8da4w: each row of `x` is rounded to int8 codes, whose values meet the 4-bit weight."""
-    scale, zero = (ir.reshape(value, (*x.shape[:-1], 1)) for value in (scale, zero))
-    rounded = dequantize(quantize(x, scale, zero, *INT8_RANGE), scale, zero)
-    return linear_q4gsw(rounded, packed, scales, group, bias)
+    return linear_q4gsw(round_rows(x, scale, zero), packed, scales, group, bias)
 
 
 @lowers("et_vk.linear_qcs4w")

@@ -13,15 +13,9 @@ from rushlight.core import expr
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Value
+from rushlight.ir.quantization import INT8_RANGE, decode, encode
 from rushlight.ops.convolution import convolution
-from rushlight.ops.quantization import (
-    INT8_RANGE,
-    dequantize,
-    dequantize_affine,
-    is_zero,
-    quantize,
-    stored_weight,
-)
+from rushlight.ops.quantization import dequantize_affine, is_zero, stored_weight
 from rushlight.ops.registry import lowers
 from rushlight.ops.resampling import pixel_shuffle
 from rushlight.ops.windows import along
@@ -48,7 +42,7 @@ def embedding_byte(
 def linear_q8ta_q8csw(
     x: Value, scale: float, zero: int, codes: Value, _sums: Value, scales: Value, bias: Value | None = None
 ) -> Value:
-    x = quantize(x, scale, zero, *INT8_RANGE) if x.dtype.is_float else x
+    x = encode(x, scale, zero, *INT8_RANGE) if x.dtype.is_float else x
     return _rescaled(ir.linear(_centred(x, zero), codes), scale, scales, bias, -1)
 
 
@@ -135,20 +129,20 @@ def q8ta_add(
     out_zero: int,
     alpha: float,
 ) -> Value:
-    total = dequantize(a, a_scale, a_zero) + dequantize(b, b_scale, b_zero) * alpha
+    total = decode(a, a_scale, a_zero) + decode(b, b_scale, b_zero) * alpha
     return _requantized(total, "none", out_scale, out_zero)
 
 
 @lowers("et_vk.q8ta_relu")
 def q8ta_relu(x: Value, scale: float, zero: int, out_scale: float, out_zero: int) -> Value:
-    return _requantized(dequantize(x, scale, zero), "relu", out_scale, out_zero)
+    return _requantized(decode(x, scale, zero), "relu", out_scale, out_zero)
 
 
 @lowers("et_vk.q8ta_pixel_shuffle")
 def q8ta_pixel_shuffle(
     x: Value, scale: float, zero: int, inverse: float, out_zero: int, factor: int
 ) -> Value:
-    return _requantized(dequantize(pixel_shuffle(x, factor), scale, zero), "none", 1 / inverse, out_zero)
+    return _requantized(decode(pixel_shuffle(x, factor), scale, zero), "none", 1 / inverse, out_zero)
 
 
 def with_bias(y: Value, bias: Value | None, axis: int) -> Value:
@@ -172,7 +166,7 @@ def _rescaled(sums: Value, scale: float, scales: Value, bias: Value | None, axis
 def _requantized(y: Value, activation: str, scale: float, zero: int) -> Value:
     if activation not in ("none", "relu"):
         raise UnsupportedError(f"the activation {activation!r} is not known")
-    return quantize(ir.apply("maximum", y, 0) if activation == "relu" else y, scale, zero, *INT8_RANGE)
+    return encode(ir.apply("maximum", y, 0) if activation == "relu" else y, scale, zero, *INT8_RANGE)
 
 
 def _filters(codes: Value, channels: Size, kernel: Sequence[int], groups: int) -> Value:

@@ -1,4 +1,4 @@
-"""Affine quantisation of tensors: `value = (code - zero) * scale`, with one pair of parameters a block."""
+"""The quantising ops of PyTorch and torchao, with a scale and a zero point for each block of a tensor."""
 
 from __future__ import annotations
 
@@ -13,21 +13,10 @@ from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.leaves import Fill
+from rushlight.ir.quantization import INT8_RANGE, clamp, decode, encode, extremes, fit_codes, in_steps
 from rushlight.ir.reference import evaluate
 from rushlight.ir.views import layout
 from rushlight.ops.registry import lowers
-from rushlight.ops.windows import clamp
-
-INT8_RANGE = (-128, 127)
-
-
-def quantize(x: Value, scale: Operand, zero: Operand, low: int, high: int) -> Value:
-    """The codes, still in f32. PyTorch multiplies by the reciprocal, which decides how near ties round."""
-    return clamp(ir.apply("round", ir.widen(x) * _reciprocal(scale)) + zero, low, high)
-
-
-def dequantize(codes: Value, scale: Operand, zero: Operand) -> Value:
-    return (ir.widen(codes) - zero) * (ir.widen(scale) if isinstance(scale, Value) else scale)
 
 
 def stored_weight(codes: Value, scales: Value, group: int) -> Value:
@@ -48,12 +37,12 @@ def is_zero(zero: Value | None) -> bool:
 
 @lowers("quantized_decomposed.quantize_per_tensor", "quantized_decomposed.quantize_per_tensor.tensor")
 def quantize_per_tensor(x: Value, scale: Operand, zero: Operand, low: int, high: int, *_: object) -> Value:
-    return quantize(x, _scalar(scale), _scalar(zero), low, high)
+    return encode(x, _scalar(scale), _scalar(zero), low, high)
 
 
 @lowers("quantized_decomposed.dequantize_per_tensor", "quantized_decomposed.dequantize_per_tensor.tensor")
 def dequantize_per_tensor(codes: Value, scale: Operand, zero: Operand, *_: object) -> Value:
-    return dequantize(codes, _scalar(scale), _scalar(zero))
+    return decode(codes, _scalar(scale), _scalar(zero))
 
 
 @lowers("quantized_decomposed.quantize_per_channel")
@@ -71,12 +60,12 @@ def dequantize_per_channel(codes: Value, scales: Value, zeros: Value | None, axi
 @lowers("quantized_decomposed.quantize_per_token")
 def quantize_per_token(x: Value, scales: Value, zeros: Value, low: int, high: int, *_: object) -> Value:
     """Unlike the others, it rounds after adding the zero point."""
-    return clamp(ir.apply("round", ir.widen(x) * _reciprocal(scales) + zeros), low, high)
+    return clamp(ir.apply("round", in_steps(x, scales) + zeros), low, high)
 
 
 @lowers("quantized_decomposed.dequantize_per_token")
 def dequantize_per_token(codes: Value, scales: Value, zeros: Value, *_: object) -> Value:
-    return dequantize(codes, scales, zeros)
+    return decode(codes, scales, zeros)
 
 
 @lowers("quantized_decomposed.dequantize_per_channel_group")
@@ -116,7 +105,7 @@ def dequantize_affine(
     is_weight = isinstance(codes.op, Constant) and codes.rank == 2 and block[0] == 1
     if is_weight and isinstance(block[1], int) and is_zero(zeros):
         return stored_weight(codes, ir.reshape(scales, counts[::2]), block[1])
-    return ir.reshape(dequantize(blocks, ir.reshape(scales, counts), _per_block(zeros, counts)), codes.shape)
+    return ir.reshape(decode(blocks, ir.reshape(scales, counts), _per_block(zeros, counts)), codes.shape)
 
 
 @lowers("torchao.choose_qparams_affine")
@@ -136,20 +125,13 @@ def choose_qparams_affine(
     low, high = _code_range(DType.I8 if target is None else target, low, high)
     eps = float(np.finfo(np.float16 if x.dtype is DType.F16 else np.float32).tiny) if eps is None else eps
     blocks, counts = _blocks(x, block)
-    least, most = _extremes(blocks, range(1, blocks.rank, 2))
+    by_block = ir.permute(blocks, [*range(0, blocks.rank, 2), *range(1, blocks.rank, 2)])
+    rows = ir.reshape(by_block, (expr.product(counts), expr.product(block)))
     if mapping == "ASYMMETRIC":
-        scale, zero = _asymmetric(least, most, low, high, eps)
+        scale, zero = fit_codes(rows, low, high, eps)
     else:
-        if mapping == "SYMMETRIC":
-            scale = ir.apply("maximum", -least, most) / ((high - low) / 2)
-        elif mapping == "SYMMETRIC_NO_CLIPPING_ERR":
-            scale = ir.apply("maximum", least / low, most / high)
-        else:
-            raise UnsupportedError(f"the mapping {mapping!r} is not known")
-        scale, zero = (
-            ir.apply("maximum", scale, eps),
-            ir.full(scale.shape, int((high + low + 1) / 2), DType.I32),
-        )
+        scale = ir.apply("maximum", _symmetric_scale(rows, mapping, low, high), eps)
+        zero = ir.full(scale.shape, int((high + low + 1) / 2), DType.I32)
     kept = [
         count for count, size in zip(counts[::2], block, strict=True) if keepdim or count != 1 or size == 1
     ]
@@ -158,22 +140,27 @@ def choose_qparams_affine(
 
 @lowers("quantized_decomposed.choose_qparams.tensor")
 def choose_qparams(x: Value, low: int, high: int, eps: float, *_: object) -> list[Value]:
-    return [ir.reshape(value, (1,)) for value in _asymmetric(*_extremes(x, range(x.rank)), low, high, eps)]
+    return [ir.reshape(value, (1,)) for value in fit_codes(ir.reshape(x, (1, x.numel)), low, high, eps)]
 
 
 @lowers("quantized_decomposed.choose_qparams_per_token_asymmetric")
 def choose_qparams_per_token(x: Value, *_: object) -> list[Value]:
     """The zero point comes from whichever end of the range is nearer to 0, as in XNNPACK."""
     low, high = INT8_RANGE
-    least, most = _extremes(x, [-1])
-    scale, _zero = _asymmetric(least, most, low, high, float(np.finfo(np.float32).eps))
+    least, most = extremes(x)
+    scale = ir.apply("maximum", (most - least) / (high - low), float(np.finfo(np.float32).eps))
     below, above = least / scale, most / scale
     zero = ir.where((low + below) + (high + above) > 0, low - below, high - above)
     return [scale, ir.apply("round", clamp(zero, low, high))]
 
 
-def _reciprocal(scale: Operand) -> Operand:
-    return 1.0 / scale if isinstance(scale, int | float) else 1.0 / ir.widen(scale)
+def _symmetric_scale(rows: Value, mapping: str, low: int, high: int) -> Value:
+    least, most = extremes(rows)
+    if mapping == "SYMMETRIC":
+        return ir.apply("maximum", -least, most) / ((high - low) / 2)
+    if mapping == "SYMMETRIC_NO_CLIPPING_ERR":
+        return ir.apply("maximum", least / low, most / high)
+    raise UnsupportedError(f"the mapping {mapping!r} is not known")
 
 
 def _scalar(x: Operand) -> Operand:
@@ -215,16 +202,5 @@ def _quantize_blocks(
 ) -> Value:
     blocks, counts = _blocks(x, block)
     return ir.reshape(
-        quantize(blocks, ir.reshape(scales, counts), _per_block(zeros, counts), low, high), x.shape
+        encode(blocks, ir.reshape(scales, counts), _per_block(zeros, counts), low, high), x.shape
     )
-
-
-def _extremes(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The range, widened to hold 0."""
-    least, most = (ir.reduce(name, ir.widen(x), axes, keep=True) for name in ("min", "max"))
-    return ir.apply("minimum", least, 0), ir.apply("maximum", most, 0)
-
-
-def _asymmetric(least: Value, most: Value, low: int, high: int, eps: float) -> tuple[Value, Value]:
-    scale = ir.apply("maximum", (most - least) / (high - low), eps)
-    return scale, clamp(low - ir.apply("round", least / scale), low, high)

@@ -16,8 +16,9 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Operand, Value
+from rushlight.ir.quantization import clamp
 from rushlight.ops.registry import lowers
-from rushlight.ops.windows import along, clamp, gathered
+from rushlight.ops.windows import along, gathered
 
 # ATen's numbers for what lies beyond an image. 1 repeats the border.
 _ZEROS, _REFLECTION = 0, 2

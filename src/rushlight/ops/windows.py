@@ -88,7 +88,3 @@ def leading_axes(x: Value, spatial: int) -> int:
     if x.rank < spatial:
         raise ShapeError(f"{x} does not have {spatial} spatial axes")
     return x.rank - spatial
-
-
-def clamp(x: Value, low: ir.Operand, high: ir.Operand) -> Value:
-    return ir.apply("minimum", ir.apply("maximum", x, low), high)
