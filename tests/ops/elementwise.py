@@ -46,8 +46,14 @@ def functions():
     yield Case("logarithms", each("log log2 log10 log1p expm1"), [EDGES])
     yield Case("angles", each("tan asin acos atan sinh cosh asinh acosh atanh"), [EDGES])
     yield Case(
-        "logit",
-        lambda x: [x.logit(), x.logit(0.25)],
+        "beyond_the_core_set",
+        lambda x: [
+            x.logit(),
+            x.logit(0.25),
+            x.exp2(),
+            (x * 1.234).round(decimals=2),
+            (x * 77).round(decimals=-1),
+        ],
         [values([-1, 0, 0.1, 0.5, 0.9, 1, 2, NAN])],
         via="compile",
     )
@@ -151,7 +157,7 @@ def arithmetic():
     )
     yield Case(
         "signs",
-        lambda x, y: [x.copysign(y), x.copysign(-1)],
+        lambda x, y: [x.copysign(y), x.copysign(-1), y.signbit(), x.fmax(y), y.fmin(x)],
         [OPERANDS[:, None], OPERANDS[:-1]],
         via="compile",
     )
@@ -292,6 +298,18 @@ def casts():
         golden_dtype="float32",
         atol=0,
         rtol=0,
+        via="compile",
+    )
+    yield Case(
+        "steps_see_rounded_halves",
+        lambda h: [
+            (h * h).isinf(),
+            (h * 10).floor(),
+            (h * 10).int(),
+            h * 10 == 1,
+            h.slice_scatter(h[:2] * 999, 0, 1),
+        ],
+        [values([300, 0.1, 0.7], "float16")],
         via="compile",
     )
     yield Case(

@@ -98,6 +98,12 @@ def scatters():
         [randn(2, 4), values([[True, False, False, True], [False, True, False, False]]), randn(3, 4)],
         via="compile",
     )
+    yield Case(
+        "older_forms",
+        lambda x, i: [x.scatter(1, i, 3.0, reduce="multiply"), x.diagonal_scatter(x[0, :2], 2)],
+        [randn(3, 4), integers(3, 5, high=4)],
+        via="compile",
+    )
     for include_self in (True, False):
         yield Case(
             "reduce" if include_self else "reduce_without_self",

@@ -27,6 +27,7 @@ def creation():
             "filled": torch.empty(rows, 3).fill_(4),
             "count": torch.arange(rows),
             "down": torch.arange(rows, -3, -2),
+            "truncated": torch.arange(-0.9, 2.1, 2.0, dtype=torch.int32),
             "fractions": torch.arange(0.1, 1.0, 0.2),
         }
 

@@ -143,6 +143,23 @@ def ordering():
         calls=[Call(), Call(n=128), Call(n=513), Call(n=4097)],
         via="compile",
     )
+    yield Case(
+        "searches",
+        lambda x, edges, rows: [
+            torch.bucketize(x, edges),
+            torch.bucketize(x, edges, right=True, out_int32=True),
+            torch.searchsorted(rows, x, side="right", sorter=rows.argsort()),
+        ],
+        [values([[-9, 0, 0.5, 2], [3, 7, INF, NAN]]), values([0.0, 2, 2, 3, 7]), randn(2, Dim("n", max=9))],
+        via="compile",
+    )
+    yield Case(
+        "repeats",
+        lambda x, counts: x.repeat_interleave(counts, 0, output_size=6),
+        [randn(4, 2), values([2, 0, 3, 1])],
+        calls=[Call(), Call(None, values([2, 1, 3, 1]), error="out of range")],
+        via="portable",
+    )
     yield Case("vocabulary", lambda x: x.topk(5), [randn(1, 70001)], via="compile")
     yield Case(
         "dynamic_count", lambda x, y: x.topk(y.shape[0]), [randn(200), randn(Dim("k", max=90))], via="compile"

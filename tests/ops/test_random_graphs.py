@@ -134,7 +134,7 @@ def test_a_random_program_matches_eager(seed):
 
 
 def export(program, examples, is_dynamic):
-    """PyTorch cannot prove every fact about a dynamic size, so those that it doubts are checked on each call."""
+    """What PyTorch cannot prove about the dynamic size is checked on each call."""
     axis = {0: torch.export.Dim("n", min=4, max=SIZES[0])}
     shapes = (axis, axis, None, None) if is_dynamic else None
     return torch.export.export(

@@ -13,7 +13,7 @@ from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Expr
 from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
 from rushlight.ir.leaves import as_number, full, is_empty
-from rushlight.ir.scalar_ops import SCALAR_OPS, Typing
+from rushlight.ir.scalar_ops import ROUNDINGS, SCALAR_OPS, Typing
 from rushlight.ir.tracing import require_le
 from rushlight.ir.views import broadcast_shapes, broadcast_to
 
@@ -58,7 +58,13 @@ def cast(x: Operand, dtype: DType) -> Value:
         return x
     if (number := as_number(x)) is not None:
         return full(x.shape, number, dtype)
-    return _map("cast", dtype, [x])
+    return _map("cast", dtype, [x if dtype.is_float else rounded(x)])
+
+
+def rounded(x: Value) -> Value:
+    """`x` with no more precision or range than its type, for a use in which the last bit decides a step."""
+    has_excess = x.dtype.is_float and x.dtype.bits < 32 and isinstance(x.op, Map) and x.op.name != "cast"
+    return Map("cast", x.dtype)(x) if has_excess else x
 
 
 def widen(x: Operand) -> Value:
@@ -72,7 +78,10 @@ def apply(name: str, *operands: Operand) -> Value:
     dtype = result_type(*operands)
     if typing is Typing.FLOAT and not dtype.is_float:
         dtype = DType.F32
-    values = _broadcast([_operand(x, dtype, exact=typing is Typing.TEST) for x in operands])
+    if dtype.category not in SCALAR_OPS[name].categories:
+        raise ShapeError(f"{name} is not defined for {dtype} tensors")
+    is_step = typing is Typing.TEST or name in ROUNDINGS
+    values = _broadcast([rounded(cast(x, dtype)) if is_step else _operand(x, dtype) for x in operands])
     if dtype is DType.I64 and (decided := _decided_by_range(name, values)):
         return decided
     return _map(name, DType.BOOL if typing is Typing.TEST else dtype, values)
@@ -99,9 +108,9 @@ def _decided_by_range(name: str, values: Sequence[Value]) -> Value | None:
     return None
 
 
-def _operand(x: Operand, dtype: DType, *, exact: bool) -> Value:
+def _operand(x: Operand, dtype: DType) -> Value:
     # In arithmetic, a number keeps f32's precision and range beside an f16 tensor, as in PyTorch.
-    if dtype.is_float and dtype.bits < 32 and not exact and not isinstance(x, Value):
+    if dtype.is_float and dtype.bits < 32 and not isinstance(x, Value):
         return cast(x, DType.F32)
     return cast(x, dtype)
 

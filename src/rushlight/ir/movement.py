@@ -179,13 +179,16 @@ def coordinate(shape: Sequence[Size], axis: int) -> Value:
     return reshape(iota(shape[axis]), [size if other == axis else 1 for other, size in enumerate(shape)])
 
 
-def checked_index(positions: Value, size: Size) -> Value:
-    """`positions`, of which one outside `range(size)` fails the call."""
+def as_indices(positions: Value) -> Value:
+    """Integers in a type that can also hold any size."""
     if not positions.dtype.is_integer:
         raise ShapeError(f"indices must be integers, not {positions}")
-    return apply(
-        "checked_index", positions if positions.dtype.bits >= 32 else cast(positions, DType.I32), size
-    )
+    return positions if positions.dtype.bits >= 32 else cast(positions, DType.I32)
+
+
+def checked_index(positions: Value, size: Size) -> Value:
+    """`positions`, of which one outside `range(size)` fails the call."""
+    return apply("checked_index", as_indices(positions), size)
 
 
 def join_coordinates(coordinates: Sequence[Value], shape: Sequence[Size]) -> Value:

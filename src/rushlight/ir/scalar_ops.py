@@ -12,6 +12,9 @@ import numpy as np
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
 
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_ANY, _NUMBERS, _BITS, _INTEGERS = range(3), range(1, 3), range(2), range(1, 2)
+
 
 class Typing(Enum):
     SAME = auto()
@@ -26,10 +29,26 @@ class Typing(Enum):
 class ScalarOp:
     typing: Typing
     numpy: Callable[..., Array]
+    categories: range
+    """Those of the operands' types for which it is defined."""
 
 
-def _trunc_divide(a: Array, b: Array) -> Array:
-    return np.asarray(np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+def _dividing(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    def checked(a: Array, b: Array) -> Array:
+        if b.dtype.kind in "iu" and not b.all():
+            raise InputError("an integer is divided by zero")
+        return function(a, b)
+
+    return checked
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return np.asarray(base**exponent)
+    # NumPy refuses a negative power of an integer, and PyTorch truncates it.
+    return np.where(
+        (exponent < 0) & (abs(base) != 1), 0, base ** np.where(exponent < 0, exponent & 1, exponent)
+    )
 
 
 def _checked_index(position: Array, size: Array) -> Array:
@@ -38,42 +57,56 @@ def _checked_index(position: Array, size: Array) -> Array:
     return position
 
 
-def _family(typing: Typing, functions: dict[str, Callable[..., Array]]) -> dict[str, ScalarOp]:
-    return {name: ScalarOp(typing, function) for name, function in functions.items()}
+def _family(
+    typing: Typing, categories: range, functions: dict[str, Callable[..., Array]]
+) -> dict[str, ScalarOp]:
+    return {name: ScalarOp(typing, function, categories) for name, function in functions.items()}
 
 
 SCALAR_OPS = {
     **_family(
         Typing.SAME,
+        _ANY,
         {
             "add": np.add,
-            "sub": np.subtract,
             "mul": np.multiply,
-            "floor_divide": np.floor_divide,
-            "trunc_divide": _trunc_divide,
-            "remainder": np.remainder,
-            "fmod": np.fmod,
-            "pow": np.power,
             "minimum": np.minimum,
             "maximum": np.maximum,
-            "abs": np.abs,
-            "floor": np.floor,
-            "ceil": np.ceil,
-            "trunc": np.trunc,
-            "round": np.round,
-            "and": np.bitwise_and,
-            "or": np.bitwise_or,
-            "xor": np.bitwise_xor,
-            "not": np.invert,
-            "shift_left": np.left_shift,
-            "shift_right": np.right_shift,
-            "checked_index": _checked_index,
             "where": np.where,
             "cast": lambda x: x,
         },
     ),
     **_family(
+        Typing.SAME,
+        _NUMBERS,
+        {
+            "sub": np.subtract,
+            "floor_divide": _dividing(np.floor_divide),
+            "remainder": _dividing(np.remainder),
+            "fmod": _dividing(np.fmod),
+            "pow": _power,
+            "abs": np.abs,
+            **{name: getattr(np, name) for name in ROUNDINGS},
+        },
+    ),
+    **_family(
+        Typing.SAME,
+        _BITS,
+        {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+    ),
+    **_family(
+        Typing.SAME,
+        _INTEGERS,
+        {
+            "trunc_divide": _dividing(lambda a, b: (a - np.fmod(a, b)) // b),
+            "shift_left": np.left_shift,
+            "shift_right": np.right_shift,
+            "checked_index": _checked_index,
+        },
+    ),
+    **_family(
         Typing.FLOAT,
+        _ANY,
         {
             "div": np.divide,
             "sqrt": np.sqrt,
@@ -94,6 +127,7 @@ SCALAR_OPS = {
     ),
     **_family(
         Typing.TEST,
+        _ANY,
         {
             "eq": np.equal,
             "ne": np.not_equal,

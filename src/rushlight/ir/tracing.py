@@ -6,6 +6,7 @@ the symbol is replaced and the trace starts again; any other need becomes a guar
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 
@@ -14,7 +15,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size, Symbol
 from rushlight.ir.graph import Graph, Guard, Source, Value
-from rushlight.ir.leaves import Input
+from rushlight.ir.leaves import Constant, Fill, Input
 
 LARGEST_HOST_INTEGER = 1 << 30
 
@@ -91,9 +92,18 @@ class Trace:
                 )
         # Guards with a message of their own come first, since a full cache also makes sizes disagree.
         guards = sorted(self._guards, key=lambda guard: _MISMATCH in guard.message)
-        return Graph(
+        graph = Graph(
             tuple(self._inputs), tuple(outputs), updates or {}, self._sources, tuple(guards), literals or {}
         )
+        if any(
+            node.outputs[0].dtype is DType.F64 and not isinstance(node.op, Constant | Fill)
+            for node in graph.nodes()
+        ):
+            logging.getLogger("rushlight").warning(
+                "rushlight: WebGPU has no float64, so the model's float64 tensors get the precision and range "
+                "of float32; convert it with .float() to accept that"
+            )
+        return graph
 
 
 _MISMATCH = "must be equal, but are {left} and {right}"

@@ -14,11 +14,11 @@ from rushlight.ir.elementwise import Map
 from rushlight.ir.graph import Node, Number
 from rushlight.ir.leaves import as_number
 from rushlight.ir.movement import Take
+from rushlight.ir.scalar_ops import ROUNDINGS
 from rushlight.kernels.prelude import raises_fault
 
-_WHOLE = dict.fromkeys(("floor", "ceil", "trunc", "round"), "{0}")
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "abs": "abs({0})"}
-_DISCRETE = {"eq": "{0} == {1}", "ne": "{0} != {1}", "isnan": "false", "isinf": "false", **_WHOLE}
+_DISCRETE = {"eq": "{0} == {1}", "ne": "{0} != {1}", "isnan": "false", "isinf": "false"}
 
 # What the prelude defines as `float_<name>`, since WGSL's own is missing, inexact or undefined at the edges.
 _OWN_UNARY = ("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh")
@@ -26,10 +26,9 @@ _OWN_BINARY = ("div", "pow", "fmod", "remainder", "floor_divide", "atan2", "eq",
 
 _FLOAT = {
     **_ARITHMETIC,
-    **{name: name + "({0})" for name in (*_WHOLE, "sigmoid", "erf")},
+    **{name: name + "({0})" for name in (*ROUNDINGS, "sigmoid", "erf")},
     **{name: f"float_{name}({{0}})" for name in _OWN_UNARY},
     **{name: f"float_{name}({{0}}, {{1}})" for name in _OWN_BINARY},
-    "trunc_divide": "trunc(float_div({0}, {1}))",
     "copy_sign": "copy_sign({0}, {1})",
     "minimum": "float_min({0}, {1})",
     "maximum": "float_max({0}, {1})",
@@ -40,6 +39,7 @@ _FLOAT = {
 _INTEGER = {
     **_ARITHMETIC,
     **_DISCRETE,
+    **dict.fromkeys(ROUNDINGS, "{0}"),
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
     "floor_divide": "floor_divide({0}, divisor({1}))",
@@ -73,7 +73,6 @@ _BOOL = {
     **dict.fromkeys(("or", "add", "maximum"), "{0} | {1}"),
     "xor": "{0} != {1}",
     "not": "!{0}",
-    "abs": "{0}",
     "lt": "!{0} & {1}",
     "le": "!{0} | {1}",
 }
@@ -124,9 +123,7 @@ def operation(name: str, operand: DType, result: DType) -> str:
         return cast(operand, result)
     if name == "where":
         return "select({2}, {1}, {0})"
-    text = (_BOOL, _INTEGER, _FLOAT)[operand.category].get(name)
-    if text is None:
-        raise UnsupportedError(f"{name} is not defined for {operand} tensors")
+    text = (_BOOL, _INTEGER, _FLOAT)[operand.category][name]
     if result is DType.I64 and name in _INT64_ESTIMATES:
         return f"exact({text}, {_INT64_ESTIMATES[name]})"
     return _NARROW.get(result, "{0}").replace("{0}", text) if result.is_integer else text

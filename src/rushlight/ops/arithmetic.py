@@ -74,6 +74,8 @@ def rsub(x: Value, y: Operand, alpha: Operand = 1, *, dtype: DType) -> Value:
 
 @lowers("aten.div.Tensor_mode", "aten.div.Scalar_mode")
 def rounded_div(x: Value, y: Operand, rounding_mode: str | None = None, *, dtype: DType) -> Value:
+    if rounding_mode == "trunc" and dtype.is_float:
+        return ir.apply("trunc", ir.apply("div", _as(x, dtype), _as(y, dtype)))
     return ir.apply(_DIVISIONS[rounding_mode], _as(x, dtype), _as(y, dtype))
 
 
@@ -84,6 +86,16 @@ def power(base: Operand, exponent: Operand, *, dtype: DType) -> Value:
     if dtype.is_float and isinstance(base, Value) and number in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[number](ir.widen(base))
     return ir.apply("pow", base, exponent)
+
+
+@lowers("aten.fmax")
+def fmax(x: Value, y: Value) -> Value:
+    return ir.where((x > y) | ir.apply("isnan", y), x, y)
+
+
+@lowers("aten.fmin")
+def fmin(x: Value, y: Value) -> Value:
+    return ir.where((x < y) | ir.apply("isnan", y), x, y)
 
 
 @lowers("aten.clamp", "aten.clamp.Tensor")

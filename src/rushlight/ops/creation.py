@@ -63,14 +63,19 @@ def arange(start: Operand, end: Operand, step: Operand = 1, *_: object, dtype: D
     start, end, step = map(sizes.whole_if_possible, (start, end, step))
     if step == 0:
         raise ShapeError("a range's step cannot be zero")
-    if isinstance(start, int | Expr) and isinstance(end, int | Expr) and isinstance(step, int | Expr):
-        count = -((start - end) // step) if expr.upper(step) < 0 else expr.ceildiv(end - start, step)
-        # int32 has no overflow check, which would cost the kernel a binding.
-        is_small = all(map(fits_device, (*expr.bounds(start), *expr.bounds(end), *expr.bounds(step))))
-        working = DType.I32 if is_small else DType.F32 if dtype.is_float else DType.I64
+    span = sizes.sub(end, start)
+    if isinstance(span, int | Expr) and isinstance(step, int | Expr):
+        count = -(-span // step) if expr.upper(step) < 0 else expr.ceildiv(span, step)
     else:
-        count, working = sizes.ceil(sizes.truediv(sizes.sub(end, start), step)), DType.F32
+        count = sizes.ceil(sizes.truediv(span, step))
     ir.require_le(0, count, "a range's step leads away from its end")
+    if not dtype.is_float:
+        start, end, step = map(sizes.trunc, (start, end, step))
+    # int32 has no overflow check, which would cost the kernel a binding.
+    is_small = all(
+        isinstance(x, int | Expr) and all(map(fits_device, expr.bounds(x))) for x in (start, end, step)
+    )
+    working = DType.I32 if is_small else DType.F32 if dtype.is_float else DType.I64
     values = ir.cast(ir.iota(expr.maximum(count, 0)), working)
     values = values if step == 1 else values * step
     return values if start == 0 else values + start

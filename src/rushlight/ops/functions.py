@@ -8,14 +8,14 @@ from functools import partial
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.ir import Value
+from rushlight.ir.scalar_ops import ROUNDINGS
 from rushlight.ops.registry import lowers
 
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _POWERS = ("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p")
 # From here on x * x + 1 is x * x in f32, and further on it would overflow.
 _LARGE = 1e4
 
-for _name in (*_ROUNDINGS, *_POWERS, "abs", "sin", "cos", "tanh", "sigmoid", "erf", "isnan", "isinf"):
+for _name in (*ROUNDINGS, *_POWERS, "abs", "sin", "cos", "tanh", "sigmoid", "erf", "isnan", "isinf"):
     lowers(f"aten.{_name}")(partial(ir.apply, _name))
 
 
@@ -32,6 +32,22 @@ def reciprocal(x: Value) -> Value:
 @lowers("aten.sign")
 def sign(x: Value) -> Value:
     return ir.cast(x > 0, DType.I32) - ir.cast(x < 0, DType.I32)
+
+
+@lowers("aten.signbit")
+def signbit(x: Value) -> Value:
+    return ir.apply("copy_sign", 1.0, x) < 0
+
+
+@lowers("aten.round.decimals")
+def round_to_decimals(x: Value, decimals: int) -> Value:
+    x, scale = ir.widen(x), 10.0 ** abs(decimals)
+    return ir.apply("round", x * scale) / scale if decimals >= 0 else ir.apply("round", x / scale) * scale
+
+
+@lowers("aten.exp2")
+def exp2(x: Value) -> Value:
+    return ir.apply("pow", 2.0, x)
 
 
 @lowers("aten.log10")

@@ -11,7 +11,8 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Shape, Size
 from rushlight.ir import Value
-from rushlight.ir.movement import join_coordinates
+from rushlight.ir.leaves import is_empty
+from rushlight.ir.movement import as_indices, join_coordinates
 from rushlight.ops.registry import lowers
 
 
@@ -61,10 +62,8 @@ def is_mask(index: Value) -> bool:
 
 def _wrapped(index: Value, size: Size) -> Value:
     """A negative index counts from the end."""
-    if not index.dtype.is_integer:
-        raise ShapeError(f"indices must be integers, not {index}")
-    index = ir.cast(index, DType.I32)
-    return ir.checked_index(ir.where(index < 0, index + size, index), size)
+    index = as_indices(index)
+    return ir.checked_index(ir.where(index < 0, ir.cast(index, DType.I32) + size, index), size)
 
 
 @lowers("aten.index.Tensor")
@@ -87,4 +86,4 @@ def index_select(x: Value, dim: int, indices: Value) -> Value:
 
 @lowers("aten.gather")
 def gather(x: Value, dim: int, indices: Value, *_: object) -> Value:
-    return ir.take_along(x, dim, indices)
+    return ir.full(indices.shape, 0, x.dtype) if is_empty(indices) else ir.take_along(x, dim, indices)

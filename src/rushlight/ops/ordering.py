@@ -1,11 +1,13 @@
-"""Sorting, and what is read off a sorted axis. Equal elements keep their order."""
+"""Sorting, and what is read off a sorted axis or searched for in one. Equal elements keep their order."""
 
 from __future__ import annotations
 
 from rushlight import ir
+from rushlight.core import expr
 from rushlight.core.dtypes import DType
+from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Size
-from rushlight.ir import Value
+from rushlight.ir import Operand, Value
 from rushlight.ops.registry import lowers
 
 
@@ -44,6 +46,48 @@ def median(x: Value, dim: int, keep: bool = False) -> list[Value]:
 @lowers("aten.median")
 def median_of_all(x: Value) -> Value:
     return median(ir.reshape(x, [x.numel]), 0)[0]
+
+
+@lowers("aten.searchsorted.Tensor", "aten.searchsorted.Scalar")
+def searchsorted(
+    ordered: Value,
+    needles: Operand,
+    _as_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    """A binary search, written out step by step. Each row of `ordered` has its own needles, or one has all."""
+    if sorter is not None:
+        ordered = ir.take_along(ordered, -1, sorter)
+    length = ordered.shape[-1]
+    shape = needles.shape if isinstance(needles, Value) else ()
+    found = ir.full(shape, 0, DType.I32)
+    for bit in reversed(range(expr.upper(length).bit_length())):
+        further = ir.apply("minimum", found + (1 << bit), length)
+        place = ir.apply("maximum", further - 1, 0)
+        if ordered.rank == 1:
+            passed = ir.take(ordered, place, checked=False)
+        else:
+            passed = ir.take_along(ordered, -1, place, checked=False)
+        found = ir.where(passed > needles if right or side == "right" else passed >= needles, found, further)
+    return found
+
+
+@lowers("aten.bucketize.Tensor", "aten.bucketize.Scalar")
+def bucketize(x: Operand, boundaries: Value, _as_int32: bool = False, right: bool = False) -> Value:
+    return searchsorted(boundaries, x, right=right)
+
+
+@lowers("aten.repeat_interleave.Tensor")
+def repeat_interleave(counts: Value, total: Size | None = None) -> Value:
+    """Each position in `counts`, as many times as its count says."""
+    if total is None:
+        raise UnsupportedError("its shape depends on data; pass output_size")
+    ends = ir.scan("add", ir.checked_index(counts, total + 1), 0)
+    # An index among one fails the call unless it is 0, that is, unless the counts add up to the total.
+    excess = ir.checked_index(ir.reduce("sum", counts, [0]) - total, 1)
+    return searchsorted(ends, ir.iota(total), right=True) + excess
 
 
 def _with_values(x: Value, dim: int, positions: Value) -> list[Value]:

@@ -13,7 +13,9 @@ from rushlight.ir.leaves import is_empty
 from rushlight.ir.movement import places_along
 from rushlight.ir.views import around
 from rushlight.ops.indexing import is_mask, select
+from rushlight.ops.ordering import searchsorted
 from rushlight.ops.registry import lowers
+from rushlight.ops.shapes import diagonal
 from rushlight.ops.updates import assigned
 
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -50,6 +52,11 @@ def scatter(x: Value, dim: int, indices: Value, source: Operand) -> Value:
     return ir.scatter(x, (1, x.numel, 1), places_along(x, dim, indices), _corner(source, indices, x.dtype))
 
 
+@lowers("aten.scatter.reduce", "aten.scatter.value_reduce")
+def scatter_combined(x: Value, dim: int, indices: Value, source: Operand, reduction: str) -> Value:
+    return scatter_reduce(x, dim, indices, source, {"add": "sum", "multiply": "prod"}[reduction])
+
+
 @lowers("aten.scatter_add")
 def scatter_add(x: Value, dim: int, indices: Value, source: Value) -> Value:
     return scatter_reduce(x, dim, indices, source, "sum")
@@ -57,10 +64,16 @@ def scatter_add(x: Value, dim: int, indices: Value, source: Value) -> Value:
 
 @lowers("aten.scatter_reduce.two")
 def scatter_reduce(
-    x: Value, dim: int, indices: Value, source: Value, reduction: str, include_self: bool = True
+    x: Value, dim: int, indices: Value, source: Operand, reduction: str, include_self: bool = True
 ) -> Value:
     places, updates = places_along(x, dim, indices), _corner(source, indices, x.dtype)
     return _reduce_into(x, (1, x.numel, 1), places, updates, reduction, include_self=include_self)
+
+
+@lowers("aten.diagonal_scatter")
+def diagonal_scatter(x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    places = diagonal(ir.reshape(ir.iota(x.numel), x.shape), offset, dim1, dim2)
+    return ir.scatter(x, (1, x.numel, 1), places, assigned(source, places.shape, x.dtype))
 
 
 @lowers("aten.masked_scatter")
@@ -85,9 +98,7 @@ def embedding_bag(
     """The three further results serve only the backward pass, and are left empty."""
     count, width = indices.shape[0], weight.shape[1]
     bags = offsets.shape[0] - int(include_last_offset)
-    starts = ir.checked_index(offsets, count + 1)
-    opened = ir.scatter(_zeros((count + 1,)), (1, count + 1, 1), starts, _ones(starts.shape), "add")
-    bag = ir.scan("add", ir.narrow(opened, 0, 0, count), 0) - 1
+    bag = searchsorted(ir.checked_index(offsets, count + 1), ir.iota(count), right=True) - 1
     # One more bag takes padding, and whatever lies beyond the last offset.
     bag = ir.where((bag < 0) | ir.apply("eq", indices, padding_index), bags, bag)
     rows = ir.widen(ir.take(weight, indices))
@@ -95,7 +106,7 @@ def embedding_bag(
         rows = rows * ir.unsqueeze(ir.widen(sample_weights), 1)
     empty = ir.full((bags + 1, width), 0, DType.F32)
     filled = _reduce_into(empty, (1, bags + 1, width), bag, rows, _BAG_MODES[mode], include_self=False)
-    return [ir.narrow(filled, 0, 0, bags), *[_zeros((0,))] * 3]
+    return [ir.narrow(filled, 0, 0, bags), *[ir.full((0,), 0, DType.I64)] * 3]
 
 
 def _reduce_into(
@@ -110,8 +121,8 @@ def _reduce_into(
     if reduction != "mean":
         return ir.scatter(x, folded, positions, updates, combine)
     totals = ir.reshape(ir.scatter(x, folded, positions, updates, combine), folded)
-    line = 1, folded[1], 1
-    counts = ir.scatter(_zeros(line), line, positions, _ones(positions.shape), "add")
+    line, ones = (1, folded[1], 1), ir.full(positions.shape, 1, DType.I32)
+    counts = ir.scatter(ir.full(line, 0, DType.I32), line, positions, ones, "add")
     counts = counts + 1 if include_self else ir.apply("maximum", counts, 1)
     return ir.reshape(totals / counts if x.dtype.is_float else totals // counts, x.shape)
 
@@ -149,11 +160,3 @@ def _corner(source: Operand, indices: Value, dtype: DType) -> Value:
         ir.require_le(size, source.shape[axis], f"axis {axis} has {{left}} indices for {{right}} values")
         source = ir.narrow(source, axis, 0, size)
     return assigned(source, indices.shape, dtype)
-
-
-def _zeros(shape: Shape) -> Value:
-    return ir.full(shape, 0, DType.I32)
-
-
-def _ones(shape: Shape) -> Value:
-    return ir.full(shape, 1, DType.I32)

@@ -6,6 +6,7 @@ from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape, Size
 from rushlight.ir import Value
+from rushlight.ir.elementwise import rounded
 from rushlight.ir.views import from_end
 from rushlight.ops.registry import lowers
 from rushlight.ops.shapes import slice_range
@@ -48,4 +49,4 @@ def select_scatter(x: Value, source: Value, dim: int, index: Size) -> Value:
 def assigned(source: Value, shape: Shape, dtype: DType) -> Value:
     """What an assignment stores. Unlike other broadcasts, it may drop leading axes of size 1."""
     kept = source.shape[max(source.rank - len(shape), 0) :]
-    return ir.broadcast_to(ir.reshape(ir.cast(source, dtype), kept), shape)
+    return ir.broadcast_to(ir.reshape(rounded(ir.cast(source, dtype)), kept), shape)
