@@ -30,9 +30,18 @@ from rushlight.plan.storage import Storage
 _symbols: ContextVar[Mapping[str, int]] = ContextVar("symbols")
 
 
+def _compiled_templates() -> jinja2.BytecodeCache | None:
+    """Jinja's per-user cache in the temporary folder, since parsing the templates slows every start."""
+    try:
+        return jinja2.FileSystemBytecodeCache(pattern="rushlight-%s.cache")
+    except (OSError, RuntimeError):
+        return None
+
+
 @cache
 def _templates() -> jinja2.Environment:
     return jinja2.Environment(
+        bytecode_cache=_compiled_templates(),
         loader=jinja2.PackageLoader(__package__, "wgsl"),
         undefined=jinja2.StrictUndefined,
         line_statement_prefix="$",

@@ -1,4 +1,4 @@
-"""Kernels that work along rows: reductions, softmax and the norms."""
+"""Kernels that work along rows: reductions, softmax, the norms and rounding to int8."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Value
+from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm, Reduce
 from rushlight.ir.views import layout
 from rushlight.kernels import scalars
@@ -45,7 +46,7 @@ def rescale(task: Task) -> Launch:
     kernel.writer("store", run=run)
     threads, lanes = _team(kernel, x, expr.upper(x.shape[1]) // run)
     return kernel.launch(
-        "rescale",
+        "round_rows" if isinstance(op, RoundRows) else "rescale",
         threads=threads,
         groups=expr.ceildiv(x.shape[0], threads // lanes),
         flops=4 * x.numel,
@@ -55,7 +56,7 @@ def rescale(task: Task) -> Launch:
         run=run,
         softmax=not isinstance(op, Norm),
         center=isinstance(op, Norm) and op.center,
-        eps=scalars.literal(op.eps if isinstance(op, Norm) else 0, DType.F32),
+        eps=scalars.literal(op.eps if isinstance(op, Norm | RoundRows) else 0, DType.F32),
     )
 
 
@@ -103,6 +104,8 @@ def _reduce(task: Task, x: Value, places: Value | None, stage: int) -> Iterator[
 
 def _rescale_name(task: Task) -> str:
     op = task.node.op
+    if isinstance(op, RoundRows):
+        return "round_rows"
     return "softmax" if not isinstance(op, Norm) else "layer_norm" if op.center else "rms_norm"
 
 

@@ -1,4 +1,4 @@
-"""Which dispatches a call records, and in how many submissions. Decode steps mostly repeat the last answer."""
+"""Which dispatches a call records, and in how many submissions. Decode steps mostly get one answer."""
 
 from __future__ import annotations
 

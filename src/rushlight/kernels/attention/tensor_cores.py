@@ -13,8 +13,8 @@ from rushlight.kernels.task import Declined, Launch, Route
 
 NAME = "attention_tensor"
 TEAMS = 4
-# The most keys in a tile that fit the device are taken.
-TILE_KEYS = (64, 32, 16)
+# The first that fits the device is taken. On an H200, 64 keys take a third longer than 32.
+TILE_KEYS = (32, 16)
 
 
 def on_tensor_cores(heads: Heads) -> Route | Declined:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rushlight.core import expr
@@ -34,29 +34,35 @@ class Tile:
         return 4 * self.step * (self.m + self.n)
 
 
-# Largest first. A larger tile does more with each load, but leaves a small product too few workgroups.
-TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8), Tile(32, 32, 64, 4, 8, 4)]
+# A larger tile does more with each load, but leaves a small product too few workgroups.
+# Tuned on an H200 with BERT-base and ResNet-50.
+TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8)]
+SMALLEST = Tile(32, 32, 64, 4, 8, slices=4)
 ENOUGH_GROUPS = 128
 
 
 def tiled(product: Product) -> Iterator[Route | Declined]:
     profile = product.task.profile
     for tile in TILES:
-        name = product.kernel_name(f"gemm_{tile.m}x{tile.n}")
+        name = _name(product, tile)
         groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
         if tile.threads > profile.invocations or tile.nbytes > profile.workgroup_bytes:
             yield Declined(name, "the tile exceeds the device's workgroup limits")
-        elif tile is TILES[-1]:
-            yield Route(name, partial(_launches, name, product, tile))
         elif product.wastes_half(tile.m, tile.n):
             yield Declined(name, "half of each tile would be empty")
         else:
-            yield Route(name, partial(_launches, name, product, tile), at_most(ENOUGH_GROUPS, groups))
+            yield Route(name, partial(_launches, product, tile), at_most(ENOUGH_GROUPS, groups))
+    tile = SMALLEST if SMALLEST.threads <= profile.invocations else replace(SMALLEST, step=32, slices=1)
+    yield Route(_name(product, tile), partial(_launches, product, tile))
 
 
-def _launches(name: str, product: Product, tile: Tile) -> list[Launch]:
+def _name(product: Product, tile: Tile) -> str:
+    return product.kernel_name(f"gemm_{tile.m}x{tile.n}")
+
+
+def _launches(product: Product, tile: Tile) -> list[Launch]:
     launches, product = product.normed_first()
-    kernel = Kernel(name, product.task)
+    kernel = Kernel(_name(product, tile), product.task)
     columns = tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
         if runs_along_k(operand):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rushlight.core import expr
 from rushlight.ir.views import narrow
@@ -52,10 +52,14 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
     return Route(name, lambda: [_launch(name, product, tokens)], at_most(product.m, most))
 
 
-def choose_split(weight_rows: int, blocks: int, tokens: int, threads: int) -> Split:
-    lanes = min(32, max(8, 1 << blocks.bit_length() - 1))
-    rows = 4 if weight_rows >= 8192 and tokens == 1 else 2
-    return Split(threads, lanes, rows, steps=8 // rows if tokens == 1 else 2)
+def choose_split(weight_rows: int, blocks: int, tokens: int) -> Split:
+    """Tuned on an H200 with Llama 3.2 1B's and Qwen3 0.6B's int4 shapes."""
+    widest = max(8, 1 << blocks.bit_length() - 1)
+    if tokens > 1:
+        return Split(256, min(32, widest), rows=2, steps=2)
+    if weight_rows >= 8192:  # There are workgroups to spare, so each does more with the x that it stages.
+        return Split(256, min(32, widest), rows=4, steps=2)
+    return Split(512 if blocks >= 64 else 256, min(64, widest), rows=2, steps=4)
 
 
 def _launch(name: str, product: Product, tokens: int) -> Launch:
@@ -64,7 +68,8 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
     packed = product.packed_int4(32)
     block = 32 if packed else min(16, 128 // product.weight_storage.bits)
     blocks = -(-k // block)
-    split = choose_split(n * product.halves, blocks, tokens, kernel.threads(256))
+    split = choose_split(n * product.halves, blocks, tokens)
+    split = replace(split, threads=kernel.threads(split.threads), lanes=kernel.threads(split.lanes))
     while (chunk := _chunk(split, blocks, block, tokens, product.task.profile.workgroup_bytes)) == 0:
         split = Split(split.threads // 2, max(8, split.lanes // 2), 2, split.steps)
     columns = split.group_rows // product.halves

@@ -32,8 +32,8 @@ class Tile:
         return staged + self.teams_m * self.teams_n * matrix_size * (8 * matrix_size + 16)
 
 
-# Largest first.
-TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 64, 64, 2, 2)]
+# Largest first. Tuned on an H200 with Llama 3.2 1B's shapes, where a step of 32 reaches 3/4 of 64's speed.
+TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)]
 ENOUGH_GROUPS = 128
 
 
