@@ -1,11 +1,14 @@
 import pytest
 
-from tests.support.browser import chromium, serving, visitor
+from tests.support.browser import chromium, serving
 
 
-# Playwright runs an event loop in this thread while it is open, so it must not outlast its tests.
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """Tests share it, since a new one costs more than most of them.
+
+    Playwright runs an event loop in this thread while it is open, so it must not outlast the module.
+    """
     with chromium() as opened:
         yield opened
 
@@ -17,8 +20,16 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, site):
-    """A blank page of the site, on a first visit."""
-    with visitor(browser) as opened:
-        opened.goto(f"{site.url}/blank.html")
-        yield opened
+def page(tab, site):
+    """A blank page of the site, with nothing cached. An uncaught exception in it fails the test."""
+    tab.goto(f"{site.url}/blank.html")
+    tab.evaluate("async () => { for (const name of await caches.keys()) await caches.delete(name) }")
+    uncaught = []
+
+    def note(error):
+        uncaught.append(error)
+
+    tab.on("pageerror", note)
+    yield tab
+    tab.remove_listener("pageerror", note)
+    assert not uncaught

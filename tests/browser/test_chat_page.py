@@ -8,17 +8,18 @@ import pytest
 
 import rushlight
 from rushlight.llm import decoder, npm
-from tests.support.browser import assert_tint_compiles, visitor
-from tests.support.checkpoints import write_checkpoint
+from tests.support.browser import assert_tint_compiles
+from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint
 from tests.support.cli import cli
 
 AWKWARD = ["  I'M 12345\n\n你好 🦙", "<b>bold</b> & <img src=x onerror=alert(1)>", "it 's , fine ."]
 CONTEXT = 160
-REPLIES = """async ([folder, conversations, sampling, count]) => {
-  const { Assistant } = await import(`/${folder}/assistant.js`);
-  globalThis.assistant ??= await Assistant.load((await import(`/${folder}/rushlight.js`)).load(`/${folder}`, { profile }));
+REPLIES = """async ([folder, profile, conversations, sampling, settings]) => {
+  const { Assistant } = await import(`${folder}/assistant.js`);
+  const { load } = await import(`${folder}/rushlight.js`);
+  globalThis.assistant ??= await Assistant.load(load(folder, { profile }));
   Object.assign(assistant.settings.sampling, sampling);
-  assistant.settings.max_tokens = count;
+  Object.assign(assistant.settings, settings);
   const replies = [];
   for (const messages of conversations) {
     let last;
@@ -35,11 +36,9 @@ def user(content):
 
 @pytest.fixture(scope="module")
 def llm(site, device, tmp_path_factory):
-    folder = write_checkpoint(
-        tmp_path_factory.mktemp("models") / "tiny-llama",
-        num_hidden_layers=1,
-        generation={"max_new_tokens": 12},
-    )
+    folder, tensors = tmp_path_factory.mktemp("models") / "tiny-llama", random_tensors()
+    tensors["lm_head.weight"][CONFIG["eos_token_id"]] = 0  # So that no reply is empty.
+    write_checkpoint(folder, tensors=tensors, generation={"max_new_tokens": 12})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "_SOFTWARE_CHUNK", 24)  # So that prompts take several chunks.
         patch.setattr(decoder, "_GPU_CHUNK", 24)
@@ -48,9 +47,8 @@ def llm(site, device, tmp_path_factory):
             yield loaded
 
 
-def assert_replies_match(page, folder, llm, conversations, count, profile=None, **sampling):
-    page.evaluate("(profile) => { globalThis.profile = profile }", profile)
-    replies = page.evaluate(REPLIES, [folder, conversations, sampling, count])
+def assert_replies_match(page, folder, profile, llm, conversations, count, **sampling):
+    replies = page.evaluate(REPLIES, [folder, profile, conversations, sampling, {"max_tokens": count}])
     for messages, reply in zip(conversations, replies, strict=True):
         native = llm.chat(messages, max_tokens=count, temperature=0, **sampling)
         assert reply["prompt"] == llm._source.tokenizer.encode_chat(messages)
@@ -58,23 +56,32 @@ def assert_replies_match(page, folder, llm, conversations, count, profile=None, 
         assert reply["finishReason"] == native.finish_reason
 
 
-@pytest.mark.parametrize("profile", ["software", pytest.param("baseline", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["software", "baseline"])
 def test_prompt_ids_and_greedy_tokens_are_the_native_ones(page, llm, profile):
     """`baseline` also submits steps ahead, as on a GPU."""
     longer = [user(AWKWARD[0]), {"role": "assistant", "content": "Yes"}, user("Go on")]
-    filling = [user("x" * (CONTEXT - 22))]
-    assert_replies_match(
-        page, "chat", llm, [*([user(x)] for x in AWKWARD), longer, longer, filling], 8, profile
-    )
-    assert_replies_match(page, "chat", llm, [longer], 12, profile, repetition_penalty=3)
+    conversations = [*([user(text)] for text in AWKWARD), longer, longer, [user("x" * (CONTEXT - 22))]]
+    assert_replies_match(page, "/chat", profile, llm, conversations, 8)
+    assert_replies_match(page, "/chat", profile, llm, [longer], 12, repetition_penalty=3)
 
-    def sampled(**cuts):
-        sampling = {"is_greedy": False, "temperature": 5, "repetition_penalty": 1, **cuts}
-        return [reply["tokens"] for reply in page.evaluate(REPLIES, ["chat", [longer] * 2, sampling, 8])]
+    def twice(sampling, **settings):
+        return page.evaluate(REPLIES, ["/chat", profile, [longer] * 2, sampling, settings])
 
-    first, second = sampled(top_k=0)
-    assert first != second
-    assert sampled(top_k=1) == [llm.chat(longer, max_tokens=8).tokens] * 2
+    greedy = llm.chat(longer)
+    first, second = twice({"is_greedy": False, "temperature": 5, "repetition_penalty": 1})
+    assert first["tokens"] != second["tokens"]
+    assert [reply["tokens"] for reply in twice({"top_k": 1})] == [greedy.tokens] * 2
+
+    stop = greedy.tokens[3]
+    for reply in twice({}, stop_ids=[stop]):
+        assert (reply["tokens"], reply["finishReason"]) == (
+            greedy.tokens[: greedy.tokens.index(stop)],
+            "stop",
+        )
+    letter = next(letter for letter in greedy.text if letter.isascii())
+    for reply in twice({}, stop_ids=[], stop_strings=[letter]):
+        assert (reply["text"], reply["finishReason"]) == (llm.chat(longer, stop=letter).text, "stop")
 
 
 def say(page, text):
@@ -167,15 +174,15 @@ def test_trouble_with_npm_is_named(llm, tmp_path, monkeypatch, script, reason):
 
 
 @pytest.mark.heavy
-def test_smollm2_answers_as_it_does_natively(browser, site, device):
+def test_smollm2_answers_as_it_does_natively(page, site, device):
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     assert cli("bundle", name, "-o", site.root / "smol", "--context", 512).code == 0
     assert max(path.stat().st_size for path in (site.root / "smol").rglob("*")) < 25_000_000
-    with rushlight.LLM(name, context=512, device=device) as llm, visitor(browser) as page:
+    with rushlight.LLM(name, context=512, device=device) as llm:
         page.goto(f"{site.url}/smol/")
         say(page, question)
         assert reply(page) == llm.chat([user(question)]).text and "Paris" in reply(page)
         site.requests.clear()
         page.goto(f"{site.url}/blank.html")
-        assert_replies_match(page, "smol", llm, [[user(question)], [user(AWKWARD[0])]], 16)
+        assert_replies_match(page, "/smol", None, llm, [[user(question)], [user(AWKWARD[0])]], 16)
         assert not [path for path in site.requests if "/weights/" in path]

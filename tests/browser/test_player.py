@@ -118,7 +118,8 @@ def test_calls_may_overlap_and_feed_each_other(page):
     script = """async () => {
       const program = await (await import("/sample/rushlight.js")).load("/sample");
       const x = { data: [], shape: [0, 8] };
-      const calls = [[0, 4], "fed", "fed"].map((data) => program.run([x, { data, shape: [2] }], { feed: [[2, 1]] }));
+      const call = (data) => program.run([x, { data, shape: [2] }], { feed: [[2, 1]] });
+      const calls = [call([0, 4]), call("fed"), call("fed")];
       return (await Promise.all(calls)).map((outputs) => [...outputs[1].data]);
     }"""
     assert page.evaluate(script) == [bundles.TABLE[[i, i + 4]].ravel().tolist() for i in range(3)]
@@ -154,7 +155,8 @@ def test_long_work_is_cut_into_submissions(page, site):
 def test_it_works_in_a_worker(page, site):
     (site.root / "worker.js").write_text("""
       import { load } from "./sample/rushlight.js";
-      load("./sample/").then((program) => program.loadMethod("peek").execute([])).then(postMessage, postMessage);
+      const peek = (program) => program.loadMethod("peek").execute([]);
+      load("./sample/").then(peek).then(postMessage, postMessage);
     """)
     script = """() => new Promise((resolve, reject) => {
       const worker = new Worker("/worker.js", { type: "module" });

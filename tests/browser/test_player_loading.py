@@ -44,6 +44,14 @@ def fetched_chunks(site):
     return [path for path in site.requests if "/weights/" in path]
 
 
+def visit_after(script, page, site, folder):
+    """Visit the bundle's page with a script that runs before its own."""
+    (folder / "before.js").write_text(script)
+    with (folder / "index.html").open("a") as html:
+        html.write('<script src="before.js"></script>')
+    page.goto(f"{site.url}/{folder.name}/")
+
+
 def shown_error(page):
     page.wait_for_selector("#error:visible")
     return page.inner_text("#error")
@@ -73,8 +81,8 @@ def test_progress_rises_to_its_totals_at_the_default_limits(page, folder):
         counts = [report[done] for report in reports]
         assert counts == sorted(counts) and counts[0] == 0 and len(set(counts)) > 3
         assert {report[total] for report in reports} == {counts[-1]}
-    limits = "devices.map(({ limits }) => [limits.maxStorageBuffersPerShaderStage, limits.maxStorageBufferBindingSize])"
-    assert page.evaluate(limits) == [[8, 128 << 20]]
+    assert page.evaluate("devices[0].limits.maxStorageBuffersPerShaderStage") == 8
+    assert page.evaluate("devices[0].limits.maxStorageBufferBindingSize") == 128 << 20
 
 
 @pytest.mark.parametrize("moment", ["true", "report.bytes > 0", "report.pipelines > 0"])
@@ -84,7 +92,7 @@ def test_a_cancelled_load_frees_its_device(page, folder, moment):
       const {{ load }} = await import("/rushlight.js");
       const controller = new AbortController();
       const onProgress = (report) => {moment} && controller.abort("enough");
-      const reason = await load(folder, {{ onProgress, signal: controller.signal }}).catch((reason) => reason);
+      const reason = await load(folder, {{ onProgress, signal: controller.signal }}).catch(String);
       return [reason, (await devices[0].lost).reason];
     }}"""
     assert page.evaluate(script, folder.name) == ["enough", "destroyed"]
@@ -150,7 +158,10 @@ def test_the_page_shows_damage(page, site, folder, damage, reason):
 OUT_OF_MEMORY = """
   const { pushErrorScope, popErrorScope } = GPUDevice.prototype;
   const filters = [];
-  GPUDevice.prototype.pushErrorScope = function (filter) { filters.push(filter); pushErrorScope.call(this, filter); };
+  GPUDevice.prototype.pushErrorScope = function (filter) {
+    filters.push(filter);
+    pushErrorScope.call(this, filter);
+  };
   GPUDevice.prototype.popErrorScope = function () {
     const report = popErrorScope.call(this);
     return filters.pop() === "out-of-memory" ? Promise.resolve(new GPUOutOfMemoryError("")) : report;
@@ -170,14 +181,12 @@ LOST_WHILE_LOADING = f"{KEEP_DEVICES} GPUQueue.prototype.writeBuffer = () => dev
     ids=["no WebGPU", "no adapter", "no memory", "lost"],
 )
 def test_the_page_shows_what_the_browser_lacks(page, site, folder, browser_fault, reason):
-    page.add_init_script(browser_fault)
-    page.goto(f"{site.url}/{folder.name}/")
+    visit_after(browser_fault, page, site, folder)
     assert reason in shown_error(page)
 
 
 def test_a_device_lost_during_a_call_gives_no_result(page, site, folder):
-    page.add_init_script(KEEP_DEVICES)
-    page.goto(f"{site.url}/{folder.name}/")
+    visit_after(KEEP_DEVICES, page, site, folder)
     page.wait_for_selector("#run:visible")
     page.evaluate("() => { GPUQueue.prototype.submit = () => devices[0].destroy() }")
     for _ in range(2):

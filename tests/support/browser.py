@@ -22,22 +22,16 @@ _PATIENCE_MS = 300_000
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(**settings):
+    """A page in a new profile."""
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert path, "the browser tests need Chromium on PATH: apt-get install chromium"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--enable-unsafe-webgpu", *_QUIET])
-
-
-@contextlib.contextmanager
-def visitor(browser, **settings):
-    """A page with storage of its own. An exception that its scripts leave uncaught fails the test."""
-    with browser.new_context(**settings) as context:
-        context.set_default_timeout(_PATIENCE_MS)
-        page, uncaught = context.new_page(), []
-        page.on("pageerror", lambda error: uncaught.append(error))
+        browser = playwright.chromium.launch(executable_path=path, args=["--enable-unsafe-webgpu", *_QUIET])
+        page = browser.new_page(**settings)
+        page.set_default_timeout(_PATIENCE_MS)
         yield page
-        assert not uncaught
+        browser.close()
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
@@ -141,7 +135,7 @@ def assert_tint_compiles(page, folder):
       for (const [kernel, code] of shaders) {
         if (/enable f16/.test(code) && !device.features.has("shader-f16")) continue;
         const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
-        problems.push(...messages.filter(({ type }) => type === "error").map(({ message }) => `${kernel}: ${message}`));
+        for (const { type, message } of messages) if (type === "error") problems.push([kernel, message]);
       }
       device.destroy();
       return problems;

@@ -25,7 +25,7 @@ def bundle(
     kv_cache: options.KvCache = "f16",
     precision: options.Precision = "f32",
 ) -> None:
-    """Write a folder that runs a model in a browser. An LLM gets a chat page; a .pte too, with --tokenizer."""
+    """Write a folder that runs a model in a browser. LLMs get a chat page (a .pte needs --tokenizer)."""
     from rushlight.api.bundle import bundle_plans
     from rushlight.api.load import read_model
     from rushlight.llm.bundle import bundle_llm
@@ -50,7 +50,5 @@ def bundle(
         )
         bundle_llm(source, output)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
-    print(
-        f"Wrote {size / 1e6:,.1f} MB to {output}. Copy it to any static host, or try it at http://localhost:8000 with:"
-    )
+    print(f"Wrote {size / 1e6:,.1f} MB to {output}. Copy it to any static host, or try it here with:")
     print(f"  python -m http.server --bind 127.0.0.1 --directory {shlex.quote(str(output))}")

@@ -80,7 +80,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Step:
-    """Alternatives with the same operands and results. The first that applies runs, and the last always does."""
+    """Alternatives with the same operands and results. The first that applies runs; the last always does."""
 
     op: str
     routes: tuple[Route, ...]

@@ -32,7 +32,7 @@ export async function load(folder, options = {}) {
     checkMemory(plan, options.memoryLimit ?? Infinity);
     gpu = await Gpu.open(adapter, profile);
     const program = await unlessAborted(signal, loadPlan(gpu, plan, files, options.onProgress));
-    await files.forgetOthers();
+    await files.forgetOthers().catch(() => undefined);
     return program;
   } catch (error) {
     gpu?.close();
@@ -237,7 +237,7 @@ class Files {
   /** Frees what was cached for an earlier bundle at the same address. */
   async forgetOthers() {
     const blobs = [...this.manifest.chunks, ...this.manifest.plans.map(({ file }) => file)];
-    for (const request of (await this.cache?.keys().catch(() => [])) ?? []) {
+    for (const request of (await this.cache?.keys()) ?? []) {
       if (!blobs.some(({ sha256 }) => request.url.includes(sha256))) await this.cache?.delete(request);
     }
   }
@@ -313,7 +313,11 @@ function parseManifest(bytes, url) {
         "use the rushlight.js that came with the bundle",
     );
   }
-  if (manifest?.format !== "rushlight-bundle" || ![manifest.plans, manifest.chunks].every(Array.isArray)) {
+  const isWhole =
+    manifest?.format === "rushlight-bundle" &&
+    manifest.plans?.every?.((/** @type {any} */ plan) => plan?.profile && plan.file) &&
+    manifest.chunks?.every?.(Boolean);
+  if (!isWhole) {
     throw new RushlightError("format", `${url} is not a bundle's manifest; upload the bundle again`);
   }
   return manifest;

@@ -79,7 +79,8 @@ def parse_manifest(data: bytes) -> Manifest:
         raise FormatError("it is not a bundle's manifest")
     if header.version > VERSION:
         raise FormatError(
-            f"it has format version {header.version}, and this release reads up to {VERSION}; upgrade Rushlight"
+            f"it has format version {header.version}, and this release reads up to {VERSION}; "
+            "upgrade Rushlight"
         )
     manifest = from_json(Manifest, data)
     if not manifest.plans:

@@ -44,7 +44,7 @@ export class Decoder {
     while (!signal?.aborted) {
       while (inFlight.length < this.#depth) inFlight.push(steps.next().value);
       const token = await inFlight.shift();
-      if (token === undefined) return;
+      if (token === undefined || signal?.aborted) return;
       if (token < 0) {
         this.#cached = [];
         throw new Error("the model's scores are not numbers; bundle it with f32 weights and an f32 cache");

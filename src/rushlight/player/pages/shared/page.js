@@ -42,8 +42,8 @@ export async function loadWithProgress() {
   };
   try {
     const program = await load(new URL(".", import.meta.url), { onProgress });
-    const where = program.profile === "software" ? "CPU, as it has no GPU" : "GPU";
-    find("p", "where").textContent = `Runs on this device's ${where}`;
+    find("p", "where").textContent =
+      `Runs on this device's ${program.profile === "software" ? "CPU" : "GPU"}`;
     return program;
   } finally {
     panel.hidden = true;
