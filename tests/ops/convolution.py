@@ -34,10 +34,13 @@ def convolution():
         nn.Sequential(
             nn.Conv2d(3, 6, 5, 2, 2, groups=3), nn.Conv2d(6, 8, 1, groups=2, bias=False), nn.ReLU()
         ),
-        [randn(2, 3, 9, 11)],
+        [randn(1, 3, 9, 11)],
         calls=[Call(dispatches=2)],
     )
-    yield Case("many_tiles", nn.Conv2d(9, 70, 3, padding=1), [randn(1, 9, 9, 15)])
+    # The partitioner takes a convolution, and joins a clamp to it, only at a batch of one.
+    yield Case(
+        "many_tiles", nn.Sequential(nn.Conv2d(9, 70, 3, padding=1), nn.ReLU6()), [randn(1, 9, 9, 15, std=6)]
+    )
     yield Case(
         "one_axis",
         nn.Sequential(nn.Conv1d(2, 4, 3, padding=2, dilation=2), nn.ConvTranspose1d(4, 3, 4, 3, 1, 2)),

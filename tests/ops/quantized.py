@@ -136,6 +136,7 @@ def quantization():
             "tensor": decomposed.quantize_per_tensor.tensor(x[0], scale, zero, *limits),
             "tokens": decomposed.dequantize_per_token(tokens, scales, zeros, *limits, torch.float32),
             "groups": decomposed.dequantize_per_channel_group(table, group_scales, None, *limits, 4, x.dtype),
+            "unsigned": torch.ops.torchao.choose_qparams_affine(x, "ASYMMETRIC", [1, 8], torch.uint8),
             "symmetric": [
                 torch.ops.torchao.choose_qparams_affine(x, mapping, [1, 4], torch.int8, -8, 7)
                 for mapping in ("SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR")

@@ -54,7 +54,7 @@ def resampling():
         "shuffles",
         lambda x, i: [functional.pixel_shuffle(x, 2), functional.pixel_unshuffle(i, 3)],
         [randn(2, 8, 3, width), integers(2, 6, 9)],
-        via="portable",
+        via="compile",
     )
 
 

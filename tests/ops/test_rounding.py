@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+import rushlight
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.ir.quantization import RoundRows, fit_codes, round_rows
 from rushlight.ir.reference import interpret
 from rushlight.ops.int4 import linear_dq8ca_q4gsw
-from rushlight.ops.quantization import choose_qparams_affine
+from rushlight.ops.quantization import choose_qparams_affine, quantize_affine
 from tests.support.graphs import Loaded, dim, graph_of, open_device
 from tests.support.quantization import near_codes
 from tests.support.rewrites import nodes_of
@@ -34,6 +35,15 @@ def test_rows_are_rounded_in_one_dispatch(kernels, width):
 )
 def test_other_parameters_are_applied_as_given(function):
     assert not nodes_of(graph_of(function, (3, 8)), RoundRows)
+
+
+def test_scales_that_assumed_int8_are_refused_for_other_codes():
+    def function(x):
+        scale, zero = choose_qparams_affine(x, "ASYMMETRIC", (1, 8), None)
+        return quantize_affine(x, (1, 8), scale, zero, None, dtype=DType.U8)
+
+    with pytest.raises(rushlight.Error, match="quant_min"):
+        graph_of(function, (3, 8))
 
 
 @pytest.mark.heavy

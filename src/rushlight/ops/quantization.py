@@ -13,9 +13,18 @@ from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.leaves import Fill
-from rushlight.ir.quantization import INT8_RANGE, clamp, decode, encode, extremes, fit_codes, in_steps
+from rushlight.ir.quantization import (
+    INT8_RANGE,
+    FitCodes,
+    clamp,
+    decode,
+    encode,
+    extremes,
+    fit_codes,
+    in_steps,
+)
 from rushlight.ir.reference import evaluate
-from rushlight.ir.views import layout
+from rushlight.ir.views import layout, unreshaped
 from rushlight.ops.registry import lowers
 
 
@@ -94,6 +103,14 @@ def quantize_affine(
     *,
     dtype: DType,
 ) -> Value:
+    fit = unreshaped(scales).op
+    if (
+        low is None
+        and dtype is not DType.I8
+        and isinstance(fit, FitCodes)
+        and (fit.low, fit.high) == INT8_RANGE
+    ):
+        raise UnsupportedError(f"the scales were chosen for int8, not {dtype}; pass quant_min and quant_max")
     return _quantize_blocks(x, block, scales, zeros, *_code_range(dtype, low, high))
 
 
