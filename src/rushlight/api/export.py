@@ -18,7 +18,7 @@ def export_pte(
     """Export a model as a stock ExecuTorch program, delegated to the Vulkan backend.
 
     Its method `forward` takes the arguments flattened, in the order of the examples, and returns the results
-    flattened. Mutable buffers keep their starting values.
+    flattened, after any inputs that the module changes. Mutable buffers keep their starting values.
 
     Args:
         module: an `nn.Module`, or an `ExportedProgram`, which needs no examples.

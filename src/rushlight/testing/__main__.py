@@ -20,6 +20,7 @@ from rushlight.core.errors import Error
 from rushlight.testing.cases import Case, collect
 from rushlight.testing.driver import Outcome, play, replay
 from rushlight.testing.manifest import read_manifest
+from rushlight.testing.options import device_options, open_device
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,16 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    chosen, suites, device = (argparse.ArgumentParser(add_help=False) for _ in range(3))
+    chosen, suites = (argparse.ArgumentParser(add_help=False) for _ in range(2))
     chosen.add_argument("-k", default="", metavar="PATTERN", help="only the cases whose names match")
     suites.add_argument("suites", nargs="+", type=Path, help="files of suites, or folders of them")
     suites.add_argument("--heavy", action="store_true", help="the heavy cases too")
-    device.add_argument("--adapter", help="part of an adapter's name")
-    device.add_argument("--library", choices=["wgpu", "dawn"])
-    device.add_argument("--profile", default="native", choices=["native", "fast", "baseline"])
-    device.add_argument(
-        "--gpu-kernels", action="store_true", help="a GPU's kernels, on a software adapter too"
-    )
+    device = argparse.ArgumentParser(add_help=False, parents=[device_options()])
     device.add_argument("-q", "--quiet", action="store_true", help="list only what does not pass")
 
     parser = argparse.ArgumentParser(prog="python -m rushlight.testing")
@@ -97,7 +93,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
 def _report(runs: Mapping[str, Callable[[Device], Outcome | None]], options: argparse.Namespace) -> bool:
     """Whether something ran, and all that ran passed."""
     verdicts: Counter[str] = Counter()
-    with Device(options.adapter, profile=options.profile, library=options.library) as device:
+    with open_device(options) as device:
         for name, run in runs.items():
             start = time.process_time()
             try:

@@ -20,7 +20,9 @@ from rushlight.testing.inputs import Dim, Formula, array_of
 from rushlight.testing.manifest import Expectation, Script
 
 
-class _Function(torch.nn.Module):  # type: ignore[misc]
+class Function(torch.nn.Module):  # type: ignore[misc]
+    """A module that calls a function, or another module, with positional inputs."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -36,7 +38,7 @@ class Traced:
 
 
 def trace_case(case: Case) -> Traced:
-    module = _Function(copy.deepcopy(case.module)).eval()
+    module = Function(copy.deepcopy(case.module)).eval()
     examples = tuple(to_tensor(array_of(given)) for given in case.inputs_of(Call(), 0))
     dims = {dim: torch.export.Dim(dim.name, min=dim.min, max=dim.max) for dim in case.dims}
     axes = tuple(

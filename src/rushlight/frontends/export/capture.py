@@ -51,7 +51,7 @@ def _export(
 def example_inputs(
     args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The examples as tensors of their own, since `torch.export` takes one tensor passed twice for one input."""
+    """The examples as tensors of their own: `torch.export` takes one tensor passed twice for one input."""
     if not isinstance(args, tuple | list) and not (args is None and kwargs):
         raise InputError(f"example inputs must be a tuple, as in (x,), not {type(args).__name__}")
     examples = (tuple(args or ()), dict(kwargs or {}))

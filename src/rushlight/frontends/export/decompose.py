@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from rushlight.frontends.export.names import lowering_name, tensor_op
 from rushlight.frontends.export.speed import quick_decompositions
 from rushlight.ops import LOWERINGS, require_lowerings
 
+Rules = dict[Any, Callable[..., Any]]
+
 _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
-_ROUNDS = 4
+_ROUNDS = 3
 
 
 @quick_decompositions()
@@ -28,22 +31,28 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     if not _missing(program) and not any(op._schema.is_mutable for op in _ops(program)):
         return program  # Tracing it again would double the time to compile.
     table = torch.export.default_decompositions().materialize()
-    program = _run(program, {op: rule for op, rule in table.items() if not _is_lowered(op)})
+    program = _run(program, table)
+    with suppress(UnsupportedError):  # The error below says more: which ops it was trying to remove.
+        program = _beyond_core(program, table)
+    require_lowerings(lowering_name(op) if isinstance(op, OpOverload) else str(op) for op in _ops(program))
+    return program
 
-    # Beyond the default table, rules may end in ops of their own that the user never wrote. So they are
-    # tried only where needed, and the error names the ops as they stood before.
-    attempt = program
+
+def _beyond_core(program: ExportedProgram, table: Rules) -> ExportedProgram:
+    """PyTorch's further rules end in its `prims`, each of which has a meaning in ATen.
+
+    The two steps are kept apart, since some ops would otherwise turn into each other for ever.
+    """
+    tried: set[Any] = set()
     for _ in range(_ROUNDS):
-        rules = {op: decomposition_table[op] for op in _missing(attempt) if op in decomposition_table}
-        if not rules:
+        ops = {op for op in _missing(program) - tried if op in decomposition_table and not _is_random(op)}
+        if not ops:
             break
-        table |= rules
-        attempt = _run(attempt, {op: rule for op, rule in table.items() if not _is_lowered(op)})
-    if _missing(attempt):
-        require_lowerings(
-            lowering_name(op) if isinstance(op, OpOverload) else str(op) for op in _ops(program)
-        )
-    return attempt
+        tried |= ops
+        program = _run(program, table | {op: decomposition_table[op] for op in ops})
+        if meanings := {op: op.impl_aten for op in _missing(program) if hasattr(op, "impl_aten")}:
+            program = _run(program, table | meanings)
+    return program
 
 
 def _ops(program: ExportedProgram) -> set[Any]:
@@ -54,14 +63,18 @@ def _is_lowered(op: Any) -> bool:
     return isinstance(op, OpOverload) and lowering_name(op) in LOWERINGS
 
 
+def _is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def _missing(program: ExportedProgram) -> set[Any]:
     return {op for op in _ops(program) if not _is_lowered(op)}
 
 
-def _run(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
+def _run(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Torch warns of its own use of pytrees.
-            return program.run_decompositions(table)
+            return program.run_decompositions({op: rule for op, rule in rules.items() if not _is_lowered(op)})
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error

@@ -46,8 +46,13 @@ class Recorder:
 
 
 def _expect(model: Any, inputs: Any) -> Expectation:
+    """A `.pte` returns the inputs that it changes ahead of its results."""
+    given = copy.deepcopy(inputs)
+    versions = {x: x._version for x in pytree.tree_leaves(given) if isinstance(x, torch.Tensor)}
     with torch.no_grad():
-        outputs = labelled(model(*copy.deepcopy(inputs)))
+        results = model(*given)
+    changed = [x for x, version in versions.items() if x._version != version]
+    outputs = labelled((changed, results) if changed else results)
     return Expectation([to_numpy(torch.as_tensor(leaf)) for leaf in pytree.tree_leaves(inputs)], outputs)
 
 

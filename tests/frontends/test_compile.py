@@ -1,0 +1,180 @@
+"""`rushlight.compile`: a program is called as its module was."""
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+from torch.testing import assert_close
+
+import rushlight
+from rushlight.frontends import export
+from rushlight.testing.golden import Function
+
+
+@torch.library.custom_op("rushlight_test::first", mutates_args=())
+def first(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@torch.library.custom_op("rushlight_test::second", mutates_args=())
+def second(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+first.register_fake(torch.empty_like)
+second.register_fake(torch.empty_like)
+
+
+class Nested(torch.nn.Module):
+    def forward(self, pair, *, shift, double):
+        total = pair["a"] + pair["b"][0] + shift
+        return {"total": total * 2 if double else total, "rest": (None, pair["a"], 7)}
+
+
+class Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor([1.0, 2.0, 3.0]))
+
+    def forward(self, x):
+        self.seen[1:] += x
+        return self.seen * 1
+
+
+def test_arguments_and_results_keep_their_structure(device):
+    a, b, shift = torch.randn(3, 4).unbind()
+    args, kwargs = ({"a": a, "b": [b]},), {"shift": shift, "double": True}
+    program = rushlight.compile(Nested(), args, kwargs, device=device)
+    result = program({"b": [b], "a": a}, double=True, shift=shift)
+    assert_close(result, Nested()(*args, **kwargs))
+    as_numpy = program({"a": a.numpy(), "b": [b.numpy()]}, shift=shift.numpy(), double=True)
+    assert isinstance(as_numpy["total"], np.ndarray)
+    with pytest.raises(rushlight.Error, match="double was True"):
+        program(*args, shift=shift, double=False)
+    with pytest.raises(rushlight.Error, match=r"laid out as the examples.*shift="):
+        program(*args)
+
+
+def test_one_example_passed_twice_is_two_inputs(device):
+    x = torch.ones(2)
+    assert rushlight.compile(Function(torch.sub), (x, x), device=device)(x * 3, x).tolist() == [2, 2]
+
+
+def test_state_lasts_until_reset_and_leaves_the_module_alone(device):
+    module, x = Counter(), torch.ones(2)
+    program = rushlight.compile(torch.export.export(module, (x,)), device=device)
+    assert [program(x).tolist() for _ in range(2)] == [[1, 3, 4], [1, 4, 5]]
+    assert module.seen.tolist() == [1, 2, 3]
+    module.seen.zero_()
+    program.reset()
+    assert program(x).tolist() == [1, 3, 4]
+
+
+def test_an_input_changed_in_place_is_written_back(device):
+    x = torch.tensor([-1.0, 2.0])
+    program = rushlight.compile(Function(lambda x: x.relu_() + 1), (x,), device=device)
+    assert x.tolist() == [-1, 2]
+    assert (program(x).tolist(), x.tolist()) == ([1, 3], [0, 2])
+
+
+def test_tied_weights_are_uploaded_once():
+    embedding, head = torch.nn.Embedding(8, 4), torch.nn.Linear(4, 8, bias=False)
+    head.weight = embedding.weight
+    program = export.capture(torch.nn.Sequential(embedding, head), (torch.tensor([1, 2]),), None, None)
+    graph = export.trace_program(export.decompose(program), None)
+    assert len({node.op.key for node in graph.nodes() if hasattr(node.op, "key")}) == 1
+
+
+def test_derived_sizes_and_arithmetic_on_sizes(device):
+    def halves(x, y):
+        return x.view(-1, 2).sum(1) / x.shape[0] ** 0.5 + y[1:], x.shape[0] // 2
+
+    half = Dim("half", min=1, max=8)
+    shapes = (({0: 2 * half}, {0: half + 1}),)
+    program = rushlight.compile(
+        Function(halves), (torch.ones(8), torch.ones(5)), dynamic_shapes=shapes, device=device
+    )
+    x, y = torch.randn(6), torch.randn(4)
+    result, count = program(x, y)
+    assert_close(result, halves(x, y)[0])
+    assert count == 3
+    for lengths in ((7, 4), (6, 5)):
+        with pytest.raises(rushlight.Error):
+            program(*map(torch.ones, lengths))
+
+
+def test_a_branch_on_a_size_guards_the_call(device):
+    module = Function(lambda x: x * 2 if x.shape[0] % 2 == 0 else x * 3)
+    program = rushlight.compile(
+        module, (torch.ones(4),), dynamic_shapes=(({0: Dim.DYNAMIC(max=9)},),), device=device
+    )
+    assert program(torch.ones(6)).tolist() == [2] * 6
+    with pytest.raises(rushlight.Error, match="what the export assumed"):
+        program(torch.ones(5))
+
+
+def test_an_integer_may_be_dynamic(device):
+    module, x = Function(lambda x, n: x * n), torch.ones(2)
+    program = rushlight.compile(module, (x, 3), dynamic_shapes=((None, Dim.DYNAMIC),), device=device)
+    assert program(x, 5).tolist() == [5, 5]
+
+
+def test_ops_with_a_lowering_stay_whole_and_the_rest_decompose():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    names = export.op_names(export.decompose(export.capture(layer, (torch.ones(1, 3, 8),), None, None)))
+    assert {"aten.linear", "aten.scaled_dot_product_attention"} <= names
+
+
+def test_decompositions_reach_beyond_core_aten(device):
+    def exotic(x, y):
+        functional = torch.nn.functional
+        return (
+            torch.logaddexp(x, y),
+            torch.addcmul(x, x, y, value=2),
+            torch.einsum("ij,kj->ik", x, y),
+            functional.cosine_similarity(x, y),
+            functional.smooth_l1_loss(x, y),
+            torch.linalg.vector_norm(x, 3, dim=1),
+            torch.linalg.cross(x, y),
+            torch.logsumexp(x, 0),
+            torch.kron(x, y),
+            torch.renorm(x, 2, 0, 1),
+            torch.special.entr(x.abs()),
+        )
+
+    inputs = torch.randn(2, 3), torch.randn(2, 3)
+    assert_close(
+        rushlight.compile(Function(exotic), inputs, device=device)(*inputs),
+        exotic(*inputs),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "message"),
+    [
+        (lambda x: second(first(x)), None, r"rushlight_test\.first, rushlight_test\.second"),
+        (lambda x: x + 1, (({0: Dim("n")},),), r"dimension 0 .* max="),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), None, "control flow"),
+        (lambda x: torch.lgamma(x) + torch.renorm(x[None], 2, 0, 1), None, r"supported: aten\.lgamma;"),
+        (lambda x: x.nonzero(), None, "nonzero"),
+        (lambda x: x + torch.rand(4), None, "rand"),
+        (lambda x: x[1:].as_strided((2,), (1,)), None, "applied to a view"),
+        (lambda x: x if x.sum() > 0 else -x, None, "torch.export cannot trace"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(function, shapes, message, device):
+    with pytest.raises(rushlight.Error, match=message):
+        rushlight.compile(Function(function), (torch.ones(4),), dynamic_shapes=shapes, device=device)
+
+
+def test_bad_arguments_are_explained(device):
+    with pytest.raises(rushlight.Error, match=r"nn\.Module"):
+        rushlight.compile("model.pte", (), device=device)
+    with pytest.raises(rushlight.Error, match=r"tuple, as in \(x,\)"):
+        rushlight.compile(torch.nn.ReLU(), torch.ones(2), device=device)
+    with pytest.raises(rushlight.Error, match="load the model's weights"):
+        rushlight.compile(
+            torch.nn.Linear(2, 2, device="meta"), (torch.ones(2, device="meta"),), device=device
+        )
