@@ -29,7 +29,12 @@ SIZE = 5003
 
 def operands(scores, settings, penalty):
     seen = np.arange(len(scores)) % 3 == 0
-    return [np.asarray(scores, np.float32), seen, np.array([penalty, *settings], np.float32)]
+    return [
+        np.asarray(scores, np.float32),
+        seen,
+        np.array([penalty, *settings], np.float32),
+        np.array(len(scores), np.int32),
+    ]
 
 
 def chooser(device, size):
@@ -38,6 +43,7 @@ def chooser(device, size):
             trace.input((size,), DType.F32),
             trace.input((size,), DType.BOOL),
             trace.input((7,), DType.F32),
+            trace.input((), DType.I32),
         )
         return trace.finish([Choose(draws)(*inputs) for draws in (False, True)])
 
@@ -101,6 +107,12 @@ def llm(tmp_path_factory, device):
     folder = write_checkpoint(tmp_path_factory.mktemp("llm"), num_hidden_layers=1, eos_token_id=None)
     with rushlight.LLM(folder, weights="f32", kv_cache="f32", context=32, device=device) as loaded:
         yield loaded
+
+
+def test_the_draws_of_one_generation_are_independent(llm):
+    """At this temperature all tokens are alike, so noise that repeated would repeat a token."""
+    tokens = llm.generate([1], temperature=1e5, seed=0).tokens
+    assert len(set(tokens)) > 0.8 * len(tokens) > 20
 
 
 @pytest.mark.parametrize(

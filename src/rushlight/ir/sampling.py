@@ -16,9 +16,9 @@ SETTINGS = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "fir
 class Choose(Primitive):
     """The token with the first highest score, as `[1]`; or -1 if that score is NaN or infinite.
 
-    Operands: `logits [V]`, the `seen [V]` tokens that the penalty applies to, and `SETTINGS` as f32. Only a
-    draw reads more than the penalty. Top-k is 0 for all, and the seeds are random integers below 2^24. A cut
-    keeps whatever ties with its last token.
+    Operands: `logits [V]`, the `seen [V]` tokens that the penalty applies to, `SETTINGS` as f32, and a 0-d
+    counter that gives each draw from one seed its own noise. Only a draw reads more than the penalty. Top-k
+    is 0 for all, and the seeds are integers below 2^24. A cut keeps whatever ties with its last token.
 
     A draw is the highest score after Gumbel noise. Unlike a walk along the cumulative distribution, that
     seldom changes when scores are rounded differently, so a seed survives a change of route.
@@ -30,7 +30,7 @@ class Choose(Primitive):
         return Type((1,), DType.I64)
 
     def evaluate(self, live: Live, *arrays: Array) -> Array:
-        logits, seen, settings = (array.astype(np.float64) for array in arrays)
+        logits, seen, settings, counter = (array.astype(np.float64) for array in arrays)
         penalty, temperature, top_k, top_p, min_p, *seeds = settings
         scores = np.where(seen, np.where(logits < 0, logits * penalty, logits / penalty), logits)
         if not np.isfinite(scores.max()):
@@ -39,7 +39,7 @@ class Choose(Primitive):
             scores = (scores - scores.max()) / temperature
             kept = scores >= _lowest_kept(scores, int(top_k), top_p)
             kept &= np.exp(scores) >= min_p
-            scores = np.where(kept, scores + _gumbel(len(scores), *map(int, seeds)), -np.inf)
+            scores = np.where(kept, scores + _gumbel(len(scores), *map(int, [*seeds, counter])), -np.inf)
         return np.array([scores.argmax()])
 
 
@@ -51,8 +51,9 @@ def _lowest_kept(scores: Array, top_k: int, top_p: float) -> float:
     return float(ranked[np.searchsorted(mass, top_p * mass[-1]) if top_p < 1 else -1])
 
 
-def _gumbel(count: int, first: int, second: int) -> Array:
-    keys = _scramble(np.array([first, second], np.uint32))
+def _gumbel(count: int, first: int, second: int, counter: int) -> Array:
+    seeds = _scramble(np.array([first, second], np.uint32))
+    keys = _scramble(seeds + _scramble(seeds[::-1] ^ np.array([counter, counter + 2**31], np.uint32)))
     bits = _scramble(_scramble(np.arange(count, dtype=np.uint32) + keys[0]) ^ keys[1])
     return np.asarray(-np.log(-np.log1p(-(bits + 0.5) / 2**32)))
 

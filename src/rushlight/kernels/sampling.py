@@ -35,7 +35,7 @@ def choice_routes(task: Task) -> Iterator[Route]:
 class _Choice:
     def __init__(self, task: Task) -> None:
         self.task = task
-        logits, seen, settings = task.node.inputs
+        logits, seen, settings, self.counter = task.node.inputs
         self.settings = {name: ir.select(settings, 0, place) for place, name in enumerate(SETTINGS)}
         penalty = self.settings.pop("repetition_penalty")
         self.penalized = ir.where(seen, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
@@ -65,6 +65,8 @@ class _Choice:
             draws = stage == _HISTOGRAMS
             name, target = ("sample_draw", self.leaders) if draws else ("sample_cut", None)
             kernel = self._kernel(name, self.scores(), target, settings=True)
+            if draws:
+                kernel.reader("counter", self.counter)
             kernel.reader("load_survey", self.survey(), run=4)
             tallies = kernel.raw_array(self.tallies, "atomic<u32>")
             yield self._launch(kernel, "choose_cut", self.pieces, surveys=False, tallies=tallies, stage=stage)

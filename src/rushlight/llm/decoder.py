@@ -76,10 +76,19 @@ def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
     vocabulary = expr.upper(logits.shape[0])
     settings = Input(In.SETTINGS.value, (len(SETTINGS),), DType.F32)()
     seen = Input(In.SEEN.value, (vocabulary,), DType.BOOL)()
+    counter = ir.cast(_start(graph) + graph.inputs[In.TOKENS].shape[1], DType.I32)
     outputs = [logits]
     for draws in (False, True):
-        token = Choose(draws)(logits, seen, settings)
+        token = Choose(draws)(logits, seen, settings, counter)
         outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
     extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
     chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))
     return Decoder(Model({METHOD: extended}, precision), context, chunk, vocabulary)
+
+
+def _start(graph: ir.Graph) -> ir.Operand:
+    """The position, as the host reads it if it does, so that no kernel needs that input uploaded."""
+    for symbol, source in graph.symbols.items():
+        if source.input == In.POSITION and source.element == 0:
+            return expr.symbol(symbol.name, *symbol.bounds)
+    return ir.select(graph.inputs[In.POSITION], 0, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from rushlight.core.errors import FormatError, InputError
 from rushlight.frontends.hf.repository import Repository
@@ -90,7 +90,7 @@ def read_defaults(repository: Repository) -> Defaults:
 
 
 def token_ids(setting: object, name: str) -> frozenset[int]:
-    ids = setting if isinstance(setting, list | tuple) else [setting]
+    ids: Sequence[Any] = setting if isinstance(setting, list | tuple) else [setting]
     if not all(type(token) is int for token in ids):
         raise FormatError(f"{name} must be a token id or a list of them, not {setting!r}")
     return frozenset(ids)

@@ -14,6 +14,7 @@ import numpy as np
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error, InputError
 from rushlight.frontends.hf.progress import progress
+from rushlight.ir.sampling import SETTINGS
 from rushlight.llm.decoder import METHOD, Decoder, In, Out
 from rushlight.llm.sampling import Sampling
 from rushlight.runtime.calls import Fed
@@ -71,30 +72,24 @@ class Engine:
         self.check_prompt(prompt)
         self.rewind(0)
         last = self._prefill_all_but_last_chunk(prompt)
-        self._submit(np.array([prompt[last:]]), last, self._unchanged, [Out.LOGITS], {})
-        logits: Array = self._collect()[Out.LOGITS]
+        step = self._submit(np.array([prompt[last:]]), last, self._unchanged, [Out.LOGITS], {})
+        logits: Array = self._collect(step)[Out.LOGITS]
         if not np.isfinite(logits.max()):
             raise Error(_NOT_NUMBERS)
         self.cached += prompt[last:]
         return logits
 
-    def generate(
-        self, prompt: Sequence[int], count: int, sampling: Sampling, drawn: int = 0
-    ) -> Iterator[int]:
-        """The next `count` tokens, or as many as the context has room for.
-
-        `drawn` is how many of the prompt's tokens an interrupted generation with this seed has chosen.
-        """
+    def generate(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+        """The next `count` tokens, or as many as the context has room for."""
         self.check_prompt(prompt)
         count = min(count, self.room_after(prompt))
         last = self._prefill_all_but_last_chunk(prompt)
-        choice = Out.GREEDY if sampling.is_greedy else Out.SAMPLED
-        steps = self._submit_steps(prompt, last, count, choice, _settings(sampling, drawn), sampling)
+        choice, _ = _outputs(sampling)
+        steps = self._submit_steps(prompt, last, count, sampling)
         given = prompt[last:]
         for _ in range(count):
-            for _ in islice(steps, self._depth - len(self._in_flight)):
-                pass
-            token = self._collect()[choice].item()
+            self._in_flight.extend(islice(steps, self._depth - len(self._in_flight)))
+            token = self._collect(self._in_flight.popleft())[choice].item()
             if token < 0:
                 self.cached = []
                 raise Error(_NOT_NUMBERS)
@@ -116,8 +111,7 @@ class Engine:
         if len(prompt) - start <= chunk:
             return False
         tokens = prompt[start : start + chunk]
-        self._submit(np.array([tokens]), start, self._unchanged, [], {})
-        self._collect()
+        self._collect(self._submit(np.array([tokens]), start, self._unchanged, [], {}))
         self.cached += tokens
         return True
 
@@ -128,26 +122,19 @@ class Engine:
         return len(self.cached)
 
     def _submit_steps(
-        self,
-        prompt: Sequence[int],
-        start: int,
-        count: int,
-        choice: Out,
-        settings: Iterator[Array],
-        sampling: Sampling,
-    ) -> Iterator[None]:
-        """Submits one step each time it is advanced. Each takes its token from the one before, on the GPU."""
+        self, prompt: Sequence[int], start: int, count: int, sampling: Sampling
+    ) -> Iterator[Pending]:
+        """Submits one step each time it is advanced. Each takes its token from the last, on the GPU."""
+        choice, seen_after = _outputs(sampling)
         feed: dict[int, int] = {choice: In.TOKENS}
-        same_settings, same_seen = self._unchanged
-        seen: Array | Fed = same_seen
+        seen: Array | Fed = Fed((self.decoder.vocabulary,))
         if sampling.repetition_penalty != 1:
-            feed[choice + 1] = In.SEEN
+            feed[seen_after] = In.SEEN
             seen = np.zeros(self.decoder.vocabulary, bool)
             seen[list(prompt)] = True
-        yield self._submit(np.array([prompt[start:]]), start, [next(settings), seen], [choice], feed)
+        yield self._submit(np.array([prompt[start:]]), start, [_settings(sampling), seen], [choice], feed)
         for position in range(len(prompt), len(prompt) + count - 1):
-            changed = same_settings if sampling.is_greedy else next(settings)
-            yield self._submit(Fed((1, 1)), position, [changed, same_seen], [choice], feed)
+            yield self._submit(Fed((1, 1)), position, self._unchanged, [choice], feed)
 
     def _submit(
         self,
@@ -156,13 +143,12 @@ class Engine:
         rest: Sequence[Array | Fed],
         outputs: Sequence[int],
         feed: dict[int, int],
-    ) -> None:
-        inputs = [tokens, np.array([position], np.int32), *rest]
-        self._in_flight.append(self.executable.submit(METHOD, inputs, outputs, feed))
+    ) -> Pending:
+        return self.executable.submit(METHOD, [tokens, np.array([position], np.int32), *rest], outputs, feed)
 
-    def _collect(self) -> list[Array]:
-        self._latest = self._in_flight.popleft()
-        return self._latest.result()
+    def _collect(self, step: Pending) -> list[Array]:
+        self._latest = step
+        return step.result()
 
 
 def load_engine(decoder: Decoder, gpu: Gpu) -> Engine:
@@ -179,15 +165,17 @@ def load_engine(decoder: Decoder, gpu: Gpu) -> Engine:
         )
 
 
-def _settings(sampling: Sampling, drawn: int) -> Iterator[Array]:
-    """Each step's settings, with fresh random bits."""
+def _outputs(sampling: Sampling) -> tuple[Out, Out]:
+    """The token, and the seen tokens with that one added."""
+    return (Out.GREEDY, Out.SEEN_WITH_GREEDY) if sampling.is_greedy else (Out.SAMPLED, Out.SEEN_WITH_SAMPLED)
+
+
+def _settings(sampling: Sampling) -> Array:
+    """A draw's noise comes from these seeds and its position, so they serve a whole generation."""
     generator = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64)
-    top_k = min(sampling.top_k, 1 << 24)
-    fixed = [sampling.repetition_penalty, sampling.temperature, top_k, sampling.top_p, sampling.min_p]
-    for _ in range(2 * drawn):
-        generator.getrandbits(24)
-    while True:
-        yield np.array([*fixed, generator.getrandbits(24), generator.getrandbits(24)], np.float32)
+    seeds = {"first_seed": generator.getrandbits(24), "second_seed": generator.getrandbits(24)}
+    values = vars(sampling) | seeds | {"top_k": min(sampling.top_k, 1 << 24)}
+    return np.array([values[name] for name in SETTINGS], np.float32)
 
 
 def _common_length(a: Sequence[int], b: Sequence[int]) -> int:

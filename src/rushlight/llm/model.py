@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 from numbers import Integral
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
-from rushlight.llm.defaults import Options
-from rushlight.llm.engine import load_engine
-from rushlight.llm.source import Name, read_source
 from rushlight.llm.stream import Completion, Stream
-from rushlight.llm.template import Messages
 from rushlight.llm.text import Detokenizer
-from rushlight.llm.tokenizer import Tokenizer
 from rushlight.llm.turns import Turns
-from rushlight.runtime.executor import Run
+
+if TYPE_CHECKING:
+    from rushlight.llm.defaults import Options
+    from rushlight.llm.source import Name
+    from rushlight.llm.template import Messages
+    from rushlight.llm.tokenizer import Tokenizer
+    from rushlight.runtime.executor import Run
 
 Prompt = str | Sequence[int] | Array
 
@@ -56,7 +59,11 @@ class LLM:
         kv_cache: str = "f16",
         precision: str = "f32",
     ) -> None:
-        gpu = gpu_of(device)
+        with importing_meanwhile():
+            gpu = gpu_of(device)
+        from rushlight.llm.engine import load_engine
+        from rushlight.llm.source import read_source
+
         self._source = read_source(
             model,
             weights=weights,
@@ -154,6 +161,15 @@ class LLM:
             self._turns.leave(ticket)
 
 
+@contextmanager
+def importing_meanwhile() -> Iterator[None]:
+    """A driver takes a second to start, without the interpreter's lock: time enough for our imports."""
+    with ThreadPoolExecutor(1) as pool:
+        for module in ("rushlight.llm.source", "rushlight.llm.engine"):
+            pool.submit(import_module, module)
+        yield
+
+
 def _finish(stream: Stream) -> Completion:
     for _ in stream:
         pass
@@ -163,7 +179,7 @@ def _finish(stream: Stream) -> Completion:
 def _token_ids(given: Any) -> list[int]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(ids, list | tuple | range) and all(
-        isinstance(i, Integral) and type(i) is not bool for i in ids
+        isinstance(i, Integral) and not isinstance(i, bool) for i in ids
     ):
         return [int(i) for i in ids]
     raise InputError(f"expected a flat list of token ids, not {given!r:.80}")

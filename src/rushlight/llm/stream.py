@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-from rushlight.llm.defaults import Request
-from rushlight.llm.engine import Engine
 from rushlight.llm.text import Detokenizer, StopStrings
 from rushlight.llm.turns import Turns
+
+if TYPE_CHECKING:
+    from rushlight.llm.defaults import Request
+    from rushlight.llm.engine import Engine
 
 FinishReason = Literal["stop", "length"]
 
@@ -80,7 +82,7 @@ class Stream:
                 self._source, known, done = None, [*self._prompt, *self._tokens], len(self._tokens)
                 if self._closed or self._engine.prefill_chunk(known):
                     return None
-                self._source = self._engine.generate(known, self._most - done, self._request.sampling, done)
+                self._source = self._engine.generate(known, self._most - done, self._request.sampling)
             return next(self._source)
 
     def _accept(self, token: int) -> str:

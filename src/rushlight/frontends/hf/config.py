@@ -13,7 +13,8 @@ from rushlight.frontends.hf.settings import Settings
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_MOST_LAYERS = 1024
+# Bounds what a damaged file can make us allocate before its tensors are checked.
+_LARGEST = 4096
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _QKV = frozenset({"q_proj", "k_proj", "v_proj"})
 _MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
@@ -115,6 +116,8 @@ def read_config(values: Mapping[str, Any]) -> Config:
             f"and head_dim ({head_size}) must be even"
         )
     layers, trained_context = config.count("num_hidden_layers"), config.count("max_position_embeddings")
+    if max(layers, head_size) > _LARGEST:
+        raise FormatError(f"num_hidden_layers ({layers}) and head_dim ({head_size}) cannot exceed {_LARGEST}")
     return Config(
         vocabulary=config.count("vocab_size"),
         width=width,
@@ -153,8 +156,6 @@ def _biased(family: str, config: Settings) -> frozenset[str]:
 
 
 def _windows(family: str, config: Settings, layers: int) -> tuple[int | None, ...]:
-    if layers > _MOST_LAYERS:
-        raise UnsupportedError(f"num_hidden_layers is {layers}, and at most {_MOST_LAYERS} are supported")
     enabled = config.flag("use_sliding_window") if family.startswith("qwen") else family == "mistral"
     window = config.count("sliding_window") if enabled and config.get("sliding_window") is not None else None
     if family == "llama":

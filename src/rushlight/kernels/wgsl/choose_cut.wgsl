@@ -89,8 +89,14 @@ fn scramble(given: u32) -> u32 {
   return bits ^ (bits >> 16u);
 }
 
-fn gumbel(place: i32) -> f32 {
-  let bits = scramble(scramble(u32(place) + scramble(u32(first_seed()))) ^ scramble(u32(second_seed())));
+fn noise_keys() -> vec2u {
+  let seeds = vec2u(scramble(u32(first_seed())), scramble(u32(second_seed())));
+  let counters = seeds.yx ^ (u32(counter()) + vec2u(0u, 0x80000000u));
+  return vec2u(scramble(seeds.x + scramble(counters.x)), scramble(seeds.y + scramble(counters.y)));
+}
+
+fn gumbel(place: i32, keys: vec2u) -> f32 {
+  let bits = scramble(scramble(u32(place) + keys.x) ^ keys.y);
   let u = min((f32(bits) + 0.5) / 4294967296.0, 0.99999994);
   // The winner's u is tiny, where a GPU's log(1 - u) is mostly rounding error.
   let wait = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u * (1.0 / 3.0 + u * 0.25))), u < 0.03);
@@ -100,12 +106,13 @@ fn gumbel(place: i32) -> f32 {
 fn run(group: i32, thread: i32) {
   let cut = advance_cut(thread);
   let survey = load_survey(0, 0);
+  let keys = noise_keys();
   var leader = no_leader();
   for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
     let drop = survey.x - load_score(i);
     let nats = min(drop / temperature(), 80.0);
     if (is_finite(survey.x) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= min_p()) {
-      leader = combine(leader, leader_of(gumbel(i) - nats, i));
+      leader = combine(leader, leader_of(gumbel(i, keys) - nats, i));
     }
   }
   leader = across_workgroup(leader, thread);
