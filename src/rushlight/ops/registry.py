@@ -27,7 +27,10 @@ class Lowering:
     coercions: tuple[type | None, ...]
     takes_dtype: bool
     mutates: tuple[int, ...]
-    """The arguments that the op changes in place. The function returns their new values after its results."""
+    """The arguments that the op changes in place.
+
+    The function returns their new values after its results, or one bare value that is both.
+    """
 
     def __call__(self, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
         """The results, in their declared types (None for what is no tensor), then the mutated arguments."""
@@ -36,7 +39,9 @@ class Lowering:
             if kind and isinstance(coerced[position], int | float):
                 coerced[position] = kind(coerced[position])
         returned = self.function(*coerced, **({"dtype": dtypes[0]} if self.takes_dtype else {}))
-        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        results = (
+            list(returned) if isinstance(returned, list | tuple) else [returned] * (1 + len(self.mutates))
+        )
         for position, dtype in enumerate(dtypes[: len(results)]):
             if dtype is not None and isinstance(results[position], Value):
                 results[position] = cast(results[position], dtype)

@@ -159,12 +159,7 @@ class _Tracer:
 
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> list[Any]:
         given = [*args, *(kwargs.get(a.name, a.default_value) for a in op._schema.arguments[len(args) :])]
-        arguments = [
-            None if _is_placement(formal) else _plain(item)
-            for item, formal in zip(
-                map_arg(given, self._values.__getitem__), op._schema.arguments, strict=True
-            )
-        ]
+        arguments = list(map(_argument, map_arg(given, self._values.__getitem__), op._schema.arguments))
         examples = example if isinstance(example, list | tuple) else [example]
         dtypes = [dtype_of(x) if isinstance(x, torch.Tensor) else None for x in examples]
         return lower(lowering_name(op), arguments, dtypes)
@@ -182,10 +177,10 @@ def _check_storage(node: Node) -> None:
             raise UnsupportedError(f"{node.target} is applied to a view; clone the tensor contiguously first")
 
 
-def _is_placement(formal: Any) -> bool:
-    """As in a `.pte`, a lowering gets None for these, and takes its type from the result's."""
-    return any(kind in str(formal.real_type) for kind in ("ScalarType", "Layout", "MemoryFormat", "Device"))
-
-
-def _plain(item: Any) -> Any:
+def _argument(item: Any, formal: Any) -> Any:
+    """As in a `.pte`, a lowering gets None for a type or a place, and is told its result's type instead."""
+    if formal.name == "target_dtype":  # torchao's gives a range of codes, and is no result's type.
+        return dtype_of(torch.empty(0, dtype=item))
+    if any(kind in str(formal.real_type) for kind in ("ScalarType", "Layout", "MemoryFormat", "Device")):
+        return None
     return list(item) if isinstance(item, list | tuple) else item
