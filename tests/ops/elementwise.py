@@ -34,6 +34,15 @@ EDGES = values([*MAGNITUDES, *(-x for x in MAGNITUDES), NAN])
 OPERANDS = values([0.0, -0.0, 0.1, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 3.0, -7.0, 21.0, 1e6, INF, -INF, NAN])
 
 
+@torch.library.custom_op("et_vk::swiglu", mutates_args=())
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """ExecuTorch emits this from version 1.6 on."""
+    return F.silu(gate) * up
+
+
+swiglu.register_fake(lambda gate, up: torch.empty_like(gate))
+
+
 def each(names):
     return lambda *operands: {name: getattr(torch, name)(*operands) for name in names.split()}
 
@@ -83,6 +92,7 @@ def activations():
     yield Case("extremes", every, [EDGES[~np.isinf(EDGES)]])
     yield Case("halves", every, [values([-300, -14, -1, 0, 0.5, 21, 300, 6e4], "float16")], via="compile")
     yield Case("gated", lambda x: [F.glu(x), F.glu(x, 1)], [randn(Dim("n", max=3), 4, 6)], via="compile")
+    yield Case("swiglu", lambda gate, up: swiglu(gate, up), [randn(3, 8, std=40), randn(3, 8)], via="compile")
     yield Case(
         "overflowing_epilogue",
         lambda x, w: [F.gelu(x @ w, approximate="tanh"), (2 * x @ w).tanh()],
@@ -147,13 +157,18 @@ def arithmetic():
         lambda x, y: {
             "alpha": torch.add(x, y, alpha=2.5) - torch.sub(x, y, alpha=-3),
             "reflected": 1 - x + 2 / y,
-            "rsub": torch.ops.aten.rsub.Scalar(x, 2, 3),
             "infinite": x * INF,
             "undefined": (x * INF).maximum(y) * 0,
             "compared": torch.stack([x == 2, x != 2, x < 0.5, x <= 2, x > -2, x >= 0]),
             "masked": x.masked_fill(y > 1, -INF),
         },
         [values([2.0, -2.0, 0.25]), values([[1.0], [4.0]])],
+    )
+    yield Case(
+        "kept_whole",
+        lambda x, y: [torch.rsub(x, 2, alpha=3), x.masked_fill(y > 1, -INF), x.masked_fill(x > y, y[0, 0])],
+        [values([2.0, -2.0, 0.25]), values([[1.0], [4.0]])],
+        via="compile",
     )
     yield Case(
         "signs",

@@ -146,9 +146,12 @@ def bags():
         lambda w, i, offsets, s: [
             F.embedding_bag(i, w, offsets, mode="sum", per_sample_weights=s),
             F.embedding_bag(i, w, offsets, mode="mean", padding_idx=2, include_last_offset=True),
+            F.embedding_bag(i, w, offsets, mode="mean", include_last_offset=True),
             F.embedding_bag(i, w, offsets, mode="max"),
             F.embedding_bag(i.view(2, 4), w),
         ],
         [randn(6, 3), values([1, 2, 4, 5, 4, 3, 2, 0]), values([0, 3, 3, 4, 8]), randn(8)],
+        calls=[Call(), Call(None, None, values([0, 1, 1, 2, 5]))],
+        golden_dtype="float32",
         via="compile",
     )

@@ -24,16 +24,20 @@ def creation():
             "zeros_like": torch.zeros_like(x),
             "ones_like": torch.ones_like(x, dtype=torch.int64),
             "scalar": torch.scalar_tensor(7) * x,
-            "filled": torch.empty(rows, 3).fill_(4),
+            "filled": aten.fill(x, 4),
             "count": torch.arange(rows),
             "down": torch.arange(rows, -3, -2),
-            "truncated": torch.arange(-0.9, 2.1, 2.0, dtype=torch.int32),
             "fractions": torch.arange(0.1, 1.0, 0.2),
         }
 
     for via in ("vulkan", "compile"):
         yield Case(via, filled, [randn(ROWS, 3)], via=via)
-    yield Case("dynamic_fractions", lambda x: torch.arange(0, x.shape[0], 0.75), [randn(ROWS)], via="compile")
+    yield Case(
+        "dynamic_fractions",
+        lambda x: [torch.arange(0, x.shape[0], 0.75), torch.arange(-0.9, 2.1, 2.0, dtype=torch.int32)],
+        [randn(ROWS)],
+        via="compile",
+    )
 
 
 @suite()
@@ -217,6 +221,19 @@ def scalars():
         torch._check(first <= 5)
         return x.narrow(0, first, 3) * 2
 
+    def constrained(x, numbers):
+        first, second = numbers.tolist()
+        torch.sym_constrain_range(first, min=1, max=9)
+        torch.sym_constrain_range_for_size(second, max=9)
+        return x * first + second
+
+    calls = [
+        Call(),
+        Call(None, values([0, 2]), error=">= 1|at least 1"),
+        Call(None, values([1, 10]), error="<= 9|at most 9"),
+    ]
+    yield Case("constraints", constrained, [randn(3), values([9, 0])], calls=calls, via="compile")
+    yield Case("float_item", lambda x: x * x.max().item(), [randn(3)], via="compile")
     calls = [Call(), Call(None, values([5]))]
     yield Case("position", window, [randn(8), values([2])], calls=calls)
     calls = [*calls, Call(None, values([6]), error="at most 5")]

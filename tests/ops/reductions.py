@@ -54,6 +54,14 @@ def reductions():
         via="compile",
     )
     yield Case(
+        "norms",
+        lambda x: {
+            str(p): torch.linalg.vector_norm(x.relu(), p, (0, 2)) for p in (0, 1, 2, 2.5, -1, INF, -INF)
+        },
+        [randn(2, 8, Dim("n", max=3), mean=1.0)],
+        via="compile",
+    )
+    yield Case(
         "types",
         lambda b, i, h: [
             b.any(),

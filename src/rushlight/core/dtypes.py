@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from string import ascii_lowercase
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,12 +46,14 @@ class DType(StrEnum):
 
     @property
     def bits(self) -> int:
-        return 4 if self is DType.I4 else 8 * self.numpy.itemsize
+        return 8 if self is DType.BOOL else int(self.value.lstrip(ascii_lowercase))
 
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type that holds one element. int4 widens to int8."""
         if self is DType.BF16:
+            import ml_dtypes  # It takes longer to import than all of Rushlight, and few models need it.
+
             return np.dtype(ml_dtypes.bfloat16)
         return np.dtype("int8" if self is DType.I4 else self.value)
 

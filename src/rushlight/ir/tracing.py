@@ -100,8 +100,8 @@ class Trace:
             for node in graph.nodes()
         ):
             logging.getLogger("rushlight").warning(
-                "rushlight: WebGPU has no float64, so the model's float64 tensors get the precision and range "
-                "of float32; convert it with .float() to accept that"
+                "rushlight: WebGPU has no float64, so the model's float64 tensors get the precision and "
+                "range of float32; convert it with .float() to accept that"
             )
         return graph
 

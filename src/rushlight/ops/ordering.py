@@ -57,7 +57,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """A binary search, written out step by step. Each row of `ordered` has its own needles, or one has all."""
+    """A binary search, written out step by step. Each row of `ordered` has its own needles."""
     if sorter is not None:
         ordered = ir.take_along(ordered, -1, sorter)
     length = ordered.shape[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,8 @@ from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.ir import Value
+from rushlight.ir.leaves import is_empty
+from rushlight.ops.arithmetic import power
 from rushlight.ops.registry import lowers
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -88,6 +91,17 @@ def var_mean(x: Value, dims: Axes = None, correction: float | None = None, keep:
 def var(x: Value, dims: Axes = None, correction: float | None = None, keep: bool = False) -> Value:
     """`var.dim` passes `unbiased`, which is a correction of 1 or 0."""
     return var_mean(x, dims, correction, keep)[0]
+
+
+@lowers("aten.linalg_vector_norm")
+def vector_norm(x: Value, order: float = 2.0, dims: Axes = None, keep: bool = False, *_: object) -> Value:
+    sizes, axes = ir.apply("abs", ir.widen(x)), _axes(x, dims)
+    if math.isinf(order) and not is_empty(x):
+        return ir.reduce("max" if order > 0 else "min", sizes, axes, keep=keep)
+    if order == 0 or is_empty(x):
+        return ir.reduce("sum", ir.widen(ir.apply("ne", sizes, 0)), axes, keep=keep)
+    total = ir.reduce("sum", power(sizes, order, dtype=DType.F32), axes, keep=keep)
+    return power(total, 1 / order, dtype=DType.F32)
 
 
 @lowers("aten.cumsum")

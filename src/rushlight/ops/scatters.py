@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rushlight import ir
+from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Shape
@@ -23,6 +24,7 @@ _BAG_MODES = ("sum", "mean", "amax")
 
 
 @lowers("aten.index_put", "aten._unsafe_index_put")
+@lowers("aten.index_put_", mutates=(0,))
 def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and is_mask(given[0][1]):
@@ -31,13 +33,6 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
     updates = assigned(values, tuple(selection.shape[axis] for axis in selection.order), x.dtype)
     updates = ir.permute(updates, [selection.order.index(axis) for axis in range(updates.rank)])
     return ir.scatter(x, selection.folded, selection.positions, updates, "add" if accumulate else None)
-
-
-@lowers("aten.index_put_", mutates=(0,))
-def index_put_in_place(
-    x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
-) -> list[Value]:
-    return [index_put(x, indices, values, accumulate)] * 2
 
 
 @lowers("aten.index_copy")
@@ -98,10 +93,19 @@ def embedding_bag(
     """The three further results serve only the backward pass, and are left empty."""
     count, width = indices.shape[0], weight.shape[1]
     bags = offsets.shape[0] - int(include_last_offset)
+    ir.require_le(expr.minimum(count, 1), bags, "there are indices, but no offset opens a bag for them")
     bag = searchsorted(ir.checked_index(offsets, count + 1), ir.iota(count), right=True) - 1
-    # One more bag takes padding, and whatever lies beyond the last offset.
-    bag = ir.where((bag < 0) | ir.apply("eq", indices, padding_index), bags, bag)
     rows = ir.widen(ir.take(weight, indices))
+    # The last bag runs to the end whatever the last offset says, but PyTorch's plain sums stop adding there.
+    if (
+        include_last_offset
+        and _BAG_MODES[mode] != "amax"
+        and padding_index < 0
+        and weight.dtype is not DType.F64
+    ):
+        rows = ir.where(ir.unsqueeze(bag < bags, 1), rows, 0)
+    is_padding = (bag < 0) | ir.apply("eq", indices, padding_index)
+    bag = ir.where(is_padding, bags, ir.apply("minimum", bag, bags - 1))  # One more bag takes the padding.
     if sample_weights is not None:
         rows = rows * ir.unsqueeze(ir.widen(sample_weights), 1)
     empty = ir.full((bags + 1, width), 0, DType.F32)

@@ -25,14 +25,9 @@ from rushlight.ops.registry import lowers
 _FINEST_FRACTION = 1024
 
 
-@lowers("sym_size.int", "aten.sym_size.int")
-def sym_size(x: Value, dim: int) -> Size:
-    return x.shape[ir.axis_of(x, dim)]
-
-
-@lowers("aten.sym_numel")
-def sym_numel(x: Value) -> Size:
-    return x.numel
+@lowers("sym_size.int", "aten.sym_size.int", "aten.sym_numel")
+def sym_size(x: Value, dim: int | None = None) -> Size:
+    return x.numel if dim is None else x.shape[ir.axis_of(x, dim)]
 
 
 @lowers("et_vk.select_as_symint")

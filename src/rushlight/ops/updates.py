@@ -13,13 +13,9 @@ from rushlight.ops.shapes import slice_range
 
 
 @lowers("aten.copy")
+@lowers("aten.copy_", mutates=(0,))
 def copy(x: Value, source: Value, *_: object) -> Value:
     return assigned(source, x.shape, x.dtype)
-
-
-@lowers("aten.copy_", mutates=(0,))
-def copy_in_place(x: Value, source: Value, *_: object) -> list[Value]:
-    return [copy(x, source)] * 2
 
 
 @lowers("aten.slice_scatter")
