@@ -104,7 +104,8 @@ def _store_shared_work(
 
 def _is_worth_storing(value: Value, accesses: set[_Access], cone: _Cone) -> bool:
     widens = is_map(value, "cast") and value.dtype.bits >= value.inputs[0].dtype.bits
-    is_index_maths = cone.buffers <= {_FAULT} and len(cone.nodes) <= _MOST_RECOMPUTED
+    reads = cone.buffers - {_FAULT}
+    is_index_maths = len(cone.nodes) <= _MOST_RECOMPUTED and (not reads or _is_input_index(value, reads))
     if not isinstance(value.op, Map | Take | Pad | Concat) or widens or is_index_maths:
         return False
     if len(accesses) != 1:
@@ -114,6 +115,12 @@ def _is_worth_storing(value: Value, accesses: set[_Access], cone: _Cone) -> bool
     # convolution's patches are.
     is_cheap = access.reader.op.inlines and len(cone.nodes) <= _MOST_BROADCAST
     return access.repeats and not is_cheap and not isinstance(value.op, Pad)
+
+
+def _is_input_index(value: Value, reads: frozenset[Hashable]) -> bool:
+    """Whether it is a little arithmetic on given integers, as in finding a token's row in a split table."""
+    given = all(isinstance(x, Value) and is_given(x) and x.dtype.is_integer for x in reads)
+    return isinstance(value.op, Map) and not value.dtype.is_float and given and len(reads) == 1
 
 
 def _through(node: Node, position: int, access: _Access) -> _Access:

@@ -54,8 +54,8 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
         keep_weights_narrow,
         relayout_weights,
         *(recognitions if fuse else []),
-        partial(split_weights, binding_bytes=profile.binding_bytes),
         *(fusions if fuse else []),
+        partial(split_weights, binding_bytes=profile.binding_bytes),
         *([halve_products] if half_precision else []),
         partial(decompose, has_kernel=has_kernel),
     ]

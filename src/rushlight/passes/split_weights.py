@@ -14,8 +14,10 @@ from rushlight.passes import weights
 def split_weights(graph: Graph, binding_bytes: int) -> Graph:
     replacements: dict[Value, Value] = {}
     for node in graph.nodes():
-        if node.op == Linear() and (shards := _shards(node.inputs[1], binding_bytes)):
-            replacements[node.outputs[0]] = concat([Linear()(node.inputs[0], w) for w in shards.values()], 1)
+        if isinstance(node.op, Linear) and not node.op.gated:  # A gated weight was stacked to fit.
+            x, weight, *gain = node.inputs
+            if shards := _shards(weight, binding_bytes):
+                replacements[node.outputs[0]] = concat([node.op(x, w, *gain) for w in shards.values()], 1)
         elif isinstance(node.op, Take) and (shards := _shards(node.inputs[0], binding_bytes)):
             replacements[node.outputs[0]] = _take(node.inputs[0], shards, node.inputs[1])
     return substitute(graph, replacements)

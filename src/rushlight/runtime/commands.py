@@ -7,17 +7,12 @@ They rest on private parts of the libraries, so the public API stays as the fall
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.runtime.libraries import Library
-
-_PASSES_AHEAD = 2
-_FEWEST_AHEAD = 16
 
 Launch = tuple[Any, Any, int, int]
 """A pipeline, its bind group, and the grid's x and y."""
@@ -41,9 +36,6 @@ class Commands(Protocol):
 
     def read(self, staging: Any, size: int) -> Reading: ...
 
-    def forget(self) -> None:
-        """Let go of whatever was kept of earlier launches, before their buffers are freed."""
-
 
 class PublicCommands:
     def __init__(self, device: Any) -> None:
@@ -64,9 +56,6 @@ class PublicCommands:
             encoder.copy_buffer_to_buffer(source, 0, destination, 0, size)
         self._device.queue.submit([encoder.finish()])
 
-    def forget(self) -> None:
-        """Nothing is kept."""
-
     def read(self, staging: Any, size: int) -> Reading:
         def wait() -> bytearray:
             staging.map_sync("READ", 0, size)
@@ -78,17 +67,7 @@ class PublicCommands:
 
 
 class RawCommands:
-    """Finishing a pass costs wgpu about 4 us a dispatch, as much as an H100 takes to run a decode step's.
-
-    So when one list of launches comes twice running, its next passes are finished ahead on other threads.
-    Sizes and positions live in buffers, so those passes stay right for as long as the list does.
-    """
-
     def __init__(self, library: Library, device: Any) -> None:
-        self.encodes_ahead = library.compiles_in_parallel and device.adapter.info["adapter_type"] != "CPU"
-        self._latest: Sequence[Launch] | None = None
-        self._ahead: deque[Future[Any]] = deque()
-        self._finishers = ThreadPoolExecutor(_PASSES_AHEAD, "rushlight-encoder")
         bindings = library.part("_ffi")
         self._ffi, self._lib = bindings.ffi, bindings.lib
         self._checked = library.part("_api").libf  # The same calls, raising on a validation error.
@@ -115,44 +94,20 @@ class RawCommands:
         self._checked.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, pointer, data.nbytes)
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
-        repeats = self.encodes_ahead and len(launches) >= _FEWEST_AHEAD and launches is self._latest
-        if launches and not repeats:
-            self._latest = launches
-            self._discard_ahead()
-        if repeats and self._ahead:
-            buffers = [self._ahead.popleft().result(), self._finish(self._encode([], copies))]
-        else:
-            buffers = [self._finish(self._encode(launches, copies))]
-        self._checked.wgpuQueueSubmit(self._queue, len(buffers), buffers)
-        for buffer in buffers:
-            self._lib.wgpuCommandBufferRelease(buffer)
-        while repeats and len(self._ahead) < _PASSES_AHEAD:
-            self._ahead.append(self._finishers.submit(self._finish, self._encode(launches, [])))
-
-    def forget(self) -> None:
-        self._latest = None
-        self._discard_ahead()
-
-    def _discard_ahead(self) -> None:
-        while self._ahead:
-            if (finished := self._ahead.popleft()).exception() is None:
-                self._lib.wgpuCommandBufferRelease(finished.result())
-
-    def _encode(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
-        encoder = self._checked.wgpuDeviceCreateCommandEncoder(self._device, self._ffi.NULL)
-        if launches:
-            self._record(encoder, launches)
-        for source, destination, size in copies:
-            self._lib.wgpuCommandEncoderCopyBufferToBuffer(
-                encoder, source._internal, 0, destination._internal, 0, size
-            )
-        return encoder
-
-    def _finish(self, encoder: Any) -> Any:
+        lib, null = self._lib, self._ffi.NULL
+        encoder = self._checked.wgpuDeviceCreateCommandEncoder(self._device, null)
         try:
-            return self._checked.wgpuCommandEncoderFinish(encoder, self._ffi.NULL)
+            if launches:
+                self._record(encoder, launches)
+            for source, destination, size in copies:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(
+                    encoder, source._internal, 0, destination._internal, 0, size
+                )
+            commands = self._checked.wgpuCommandEncoderFinish(encoder, null)
+            self._checked.wgpuQueueSubmit(self._queue, 1, [commands])
+            lib.wgpuCommandBufferRelease(commands)
         finally:
-            self._lib.wgpuCommandEncoderRelease(encoder)
+            lib.wgpuCommandEncoderRelease(encoder)
 
     def _record(self, encoder: Any, launches: Sequence[Launch]) -> None:
         lib, null = self._lib, self._ffi.NULL

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,8 +96,6 @@ class Executable:
 
     def close(self) -> None:
         self._free.detach()
-        with suppress(DeviceError), self.gpu.in_use():
-            self.gpu.commands.forget()
         self.gpu.destroy_buffers(self._owned)
         self._recorders = {}
 

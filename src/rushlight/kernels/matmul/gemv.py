@@ -25,12 +25,10 @@ class Split:
     """Weight rows for each thread."""
     steps: int
     """The most 16-byte loads that a thread keeps in flight for each row."""
-    rounds: int = 1
-    """How many times a thread takes up new rows, which spreads the cost of staging x."""
 
     @property
     def group_rows(self) -> int:
-        return self.threads // self.lanes * self.rows * self.rounds
+        return self.threads // self.lanes * self.rows
 
 
 def one_row(product: Product) -> Route | Declined:
@@ -53,13 +51,13 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
 
 
 def choose_split(weight_rows: int, blocks: int, tokens: int) -> Split:
-    """Tuned on an H200 with Llama 3.2 1B's and Qwen3 0.6B's int4 shapes."""
+    """Tuned on an H100 with Llama 3.2 1B's and Qwen3 0.6B's int4 shapes."""
     widest = max(8, 1 << blocks.bit_length() - 1)
     if tokens > 1:
         return Split(256, min(32, widest), rows=2, steps=2)
     if weight_rows >= 8192:  # There are workgroups to spare, so each does more with the x that it stages.
         return Split(256, min(32, widest), rows=4, steps=2)
-    return Split(512 if blocks >= 64 else 256, min(64, widest), rows=2, steps=4)
+    return Split(512, 64, rows=2, steps=4) if blocks >= 128 else Split(256, min(32, widest), rows=2, steps=4)
 
 
 def _launch(name: str, product: Product, tokens: int) -> Launch:
@@ -93,7 +91,6 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
         flops=product.flops,
         lanes=split.lanes,
         rows=split.rows,
-        rounds=split.rounds,
         tokens=tokens,
         token_groups=expr.ceildiv(m, tokens),
         block=block,

@@ -1,12 +1,11 @@
 // A few rows of x times a weight matrix. Bandwidth-bound, so each weight is read once, 16 bytes a thread.
-// {{ lanes }} lanes split K, and each thread works on {{ rows }} weight rows at a time. x is staged in workgroup memory
+// {{ lanes }} lanes split K, and each thread works on {{ rows }} weight rows. x is staged in workgroup memory
 // as planes, so that neighbouring lanes read neighbouring words.
 $ set planes = block // 4
 $ set stride = chunk + 1
 $ set steps = chunk // lanes
 $ set teams = threads // lanes
-$ set round_columns = teams * rows // halves
-$ set columns = round_columns * rounds
+$ set columns = teams * rows // halves
 $ set sums = columns * halves + (1 if eps else 0)
 $ set folds = [lanes // 16, 1] | max
 var<workgroup> staged: array<vec4f, {{ tokens * planes * stride }}>;
@@ -24,20 +23,18 @@ fn fetch(half: i32, column: i32, block: i32) -> Block {
   return Block(codes, load_scale(half, column, i32(u32(block) / {{ blocks_per_scale }})));
 }
 
-// Converting to float is slow, so nibbles are put under an exponent instead, two to a shift: there they
-// read as themselves plus 256 and plus 16. That excess, with the codes' own 8, comes off each block's sum.
+// Converting integers is slow, so nibbles are put under a half's exponent instead, where they read as
+// themselves plus 256, or plus 16 from four bits higher. That excess, with the codes' own 8, comes off
+// each block's sum. The shifts keep it small, since it costs the sum as many bits.
 const EXCESS = vec4f(264.0, 24.0, 264.0, 24.0);
 
-fn floats(first: u32, second: u32) -> vec4f {
-  // n * (n + 1) is even, so this adds 0. It keeps the exponents in registers, where NVIDIA's compiler
-  // can merge the mask and the OR into one instruction.
-  let exponents = vec2u(0x43800000u, 0x41800000u) + (u32(sizes[0].x * (sizes[0].x + 1)) & 1u);
-  let masked = vec4u(first, first, second, second) & vec2u(0x00078000u, 0x00780000u).xyxy;
-  return bitcast<vec4f>(masked | exponents.xyxy);
-}
-
 fn accumulate(total: vec4f, word: u32, low: vec4f, high: vec4f) -> vec4f {
-  return fma(floats(word >> 1u, word >> 9u), high, fma(floats(word << 15u, word << 7u), low, total));
+  // n * (n + 1) is even, so this adds 0. It keeps the exponents in registers, where NVIDIA's compiler
+  // merges the mask and the OR into one instruction.
+  let exponents = vec2u(0x5c005c00u, 0x4c004c00u) + (u32(sizes[0].x * (sizes[0].x + 1)) & 1u);
+  let pairs = (vec2u(word << 2u, word >> 6u).xxyy & vec2u(0x003c003cu, 0x03c003c0u).xyxy) | exponents.xyxy;
+  let halves = transpose(mat4x2f({% for c in "xyzw" %}unpack2x16float(pairs.{{ c }}), {% endfor %}));
+  return fma(halves[1], high, fma(halves[0], low, total));
 }
 $ else
 fn fetch(half: i32, column: i32, block: i32) -> {{ "array<vec4f, %d>" % planes if planes > 1 else "vec4f" }} {
@@ -54,14 +51,6 @@ fn row_sum(token: i32, row: i32) -> f32 {
   let first = (token * {{ sums }} + row) * {{ lanes + 1 }};
   return {{ partial_sum("first", folds if lanes > 32 else lanes, 1) }};
 }
-
-$ macro fetch_all(declare, column)
-$ for s in range(steps)
-$ for r in range(rows)
-    {{ declare }}ahead{{ s }}_{{ r }} = fetch({{ r % halves }}, {{ column }} + {{ r // halves }}, first + lane + {{ s * lanes }});
-$ endfor
-$ endfor
-$ endmacro
 
 fn run(group: i32, thread: i32) {
   let lane = i32(u32(thread) % {{ lanes }});
@@ -80,7 +69,11 @@ $ else
     const first = 0;
 $ endif
     // The weights are asked for first, so that staging x hides their latency.
-{{ fetch_all("var ", "column") }}
+$ for s in range(steps)
+$ for r in range(rows)
+    let w{{ s }}_{{ r }} = fetch({{ r % halves }}, column + {{ r // halves }}, first + lane + {{ s * lanes }});
+$ endfor
+$ endfor
 $ for i in range(0, chunk * planes, threads)
     if ({{ "true" if i + threads <= chunk * planes else "thread < %d" % (chunk * planes - i) }}) {
       let i = u32(thread) + {{ i }};
@@ -98,54 +91,39 @@ $ for t in range(tokens if eps else 0)
 $ endfor
     workgroupBarrier();
 
-$ if rounds > 1
-    for (var turn = 0; turn < {{ rounds }}; turn++) {
-$ else
-    {
-      const turn = 0;
-$ endif
-$ for s in range(steps)
-$ for r in range(rows)
-      let w{{ s }}_{{ r }} = ahead{{ s }}_{{ r }};
-$ endfor
-$ endfor
-$ if rounds > 1
-{{ fetch_all("  ", "column + min(turn + 1, %d) * %d" % (rounds - 1, round_columns)) }}
-$ endif
 $ for t in range(tokens)
 $ for r in range(rows)
-      var sum{{ t }}_{{ r }} = 0.0;
+    var sum{{ t }}_{{ r }} = 0.0;
 $ endfor
 $ for s in range(steps)
-      {
+    {
 $ for p in range(planes)
-        let x{{ p }} = staged[{{ (t * planes + p) * stride + s * lanes }} + lane];
+      let x{{ p }} = staged[{{ (t * planes + p) * stride + s * lanes }} + lane];
 $ endfor
 $ if packed
-        let excess = EXCESS * (x0{% for p in range(1, planes) %} + x{{ p }}{% endfor %});
+      let excess = EXCESS * (x0{% for p in range(1, planes) %} + x{{ p }}{% endfor %});
 $ endif
 $ for r in range(rows)
 $ set w = "w%d_%d" % (s, r)
 $ if packed
-        var dot{{ r }} = -excess;
+      var dot{{ r }} = -excess;
 $ for j in range(4)
-        dot{{ r }} = accumulate(dot{{ r }}, {{ w }}.codes[{{ j }}], x{{ 2 * j }}, x{{ 2 * j + 1 }});
+      dot{{ r }} = accumulate(dot{{ r }}, {{ w }}.codes[{{ j }}], x{{ 2 * j }}, x{{ 2 * j + 1 }});
 $ endfor
-        sum{{ t }}_{{ r }} += (dot{{ r }}.x + dot{{ r }}.y + dot{{ r }}.z + dot{{ r }}.w) * {{ w }}.scale;
+      sum{{ t }}_{{ r }} += (dot{{ r }}.x + dot{{ r }}.y + dot{{ r }}.z + dot{{ r }}.w) * {{ w }}.scale;
 $ else
 $ for p in range(planes)
-        sum{{ t }}_{{ r }} += dot({{ w }}{{ "[%d]" % p if planes > 1 }}, x{{ p }});
+      sum{{ t }}_{{ r }} += dot({{ w }}{{ "[%d]" % p if planes > 1 }}, x{{ p }});
 $ endfor
 $ endif
 $ endfor
-      }
+    }
 $ endfor
 $ for r in range(rows)
-      let cell{{ t }}_{{ r }} = ({{ t * sums + r }} + (turn * {{ teams }} + team) * {{ rows }}) * {{ lanes + 1 }} + lane;
-      partials[cell{{ t }}_{{ r }}] = sum{{ t }}_{{ r }}{{ " + select(0.0, partials[cell%d_%d], first > 0)" % (t, r) if passes > 1 }};
+    let cell{{ t }}_{{ r }} = ({{ t * sums + r }} + team * {{ rows }}) * {{ lanes + 1 }} + lane;
+    partials[cell{{ t }}_{{ r }}] = sum{{ t }}_{{ r }}{{ " + select(0.0, partials[cell%d_%d], first > 0)" % (t, r) if passes > 1 }};
 $ endfor
 $ endfor
-    }
 $ for t in range(tokens if eps else 0)
     if (team == 0) {
       partials[{{ ((t + 1) * sums - 1) * (lanes + 1) }} + lane] = 0.0{% for i in range(0, threads, lanes) %} + squares[{{ t * threads + i }} + lane]{% endfor %};
