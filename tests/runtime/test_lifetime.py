@@ -54,7 +54,7 @@ def test_bad_options(options, match):
 
 
 def test_a_plan_over_the_memory_limit_allocates_nothing(own):
-    with pytest.raises(rushlight.Error, match="out of GPU memory: this needs 2.0 MiB"):
+    with pytest.raises(rushlight.Error, match=r"out of GPU memory: this needs 2\.0 MiB"):
         from_ir(lambda x: x + 1, own, (1 << 18,))
     assert (own.stats.buffers_created, own.stats.live_bytes) == (0, 0)
     check(rushlight.load(LAYER, device=own))
@@ -76,7 +76,7 @@ def test_a_failed_allocation_frees_the_rest(own, monkeypatch):
             raise gpu.adapter.library.api.GPUValidationError("Not enough memory left")
         return create(**options)
 
-    with monkeypatch.context() as patch, pytest.raises(rushlight.Error, match="out of GPU memory.*smaller"):
+    with monkeypatch.context() as patch, pytest.raises(rushlight.Error, match=r"out of GPU memory.*smaller"):
         patch.setattr(gpu.handle, "create_buffer", fail_the_third)
         rushlight.load(LAYER, device=own)
     assert own.stats.live_bytes == 0
@@ -154,6 +154,33 @@ attempt(lambda: load()[1](programs.rows()))
     *failures, recovered = output_of("-c", PRELUDE + script, library, **environment).splitlines()
     assert ["make a new Device" in failure for failure in failures] == [True] * 3, failures
     assert recovered == "(3, 5)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "environment"), libraries())
+def test_threads_open_devices_and_survive_a_bad_shader(library, environment):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from rushlight.plan.schema import Shader
+
+def work(_):
+    own = load()[1]
+    return {own(programs.rows()).tobytes() for _ in range(50)}
+
+with ThreadPoolExecutor(3) as pool:
+    print(set().union(*pool.map(work, range(3))) == {program(programs.rows()).tobytes()})
+
+def compile(source):
+    with device._gpu.in_use():
+        device._gpu.pipelines([Shader("bad", source, 1, ())])
+
+for source in ("nonsense", "override THREADS: u32; @compute @workgroup_size(THREADS) fn other() {}"):
+    attempt(lambda: compile(source))
+attempt(lambda: program(programs.rows()))
+"""
+    agreed, *failures, after = output_of("-c", PRELUDE + script, library, **environment).splitlines()
+    assert [failure.startswith("the GPU failed") for failure in failures] == [True] * 2
+    assert (agreed, after) == ("True", "(3, 5)")
 
 
 @pytest.mark.slow

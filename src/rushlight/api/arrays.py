@@ -24,7 +24,7 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
         raise InputError(f"input {position} cannot be read as an array: {error}") from error
     if array.dtype == dtype.numpy:
         return array
-    kind = "f" if array.dtype == DType.BF16.numpy else array.dtype.kind
+    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     accepted = ("b", "iu", "f")[dtype.category]
     is_plain = isinstance(value, list | tuple | int | float)  # Python has one way to write 1 and 1.0 and [].
     if kind not in accepted and not (is_plain and (array.size == 0 or (dtype.is_float and kind in "iu"))):
@@ -39,7 +39,7 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
 
 def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == DType.BF16.numpy:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
 from rushlight.formats.files import replacing
 
@@ -38,6 +38,6 @@ def write_arrays(path: Path, results: Sequence[Any]) -> None:
     for position, result in enumerate(results):
         array = np.asarray(result)
         if array.dtype != object:
-            arrays[f"arr_{position}"] = array.astype(np.float32) if array.dtype == DType.BF16.numpy else array
+            arrays[f"arr_{position}"] = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
     with replacing(path) as stream:
         np.savez(stream, **arrays)

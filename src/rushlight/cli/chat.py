@@ -51,10 +51,7 @@ def chat(
             )
         messages = opening(system)
         for text in _typed():
-            if text == "/clear":
-                messages = opening(system)
-            else:
-                messages = _converse(llm, messages, text, settings)
+            messages = opening(system) if text == "/clear" else _converse(llm, messages, text, settings)
 
 
 def _converse(

@@ -16,7 +16,11 @@ _LOADING = ("tokenizer", "weights", "context", "kv_cache", "precision")
 
 @contextmanager
 def open_llm(given: Mapping[str, Any]) -> Iterator[rushlight.LLM]:
-    with rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"]) as device:
+    from rushlight.llm.model import importing_meanwhile
+
+    with importing_meanwhile():
+        device = rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"])
+    with device:
         yield rushlight.LLM(given["model"], device=device, **{name: given[name] for name in _LOADING})
 
 

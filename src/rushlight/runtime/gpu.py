@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -47,7 +46,7 @@ class Gpu:
         # About a second on a slow GPU, well within the two that the strictest watchdog allows.
         self.flops_per_submission = 10**11
         self.closed = self.lost = False
-        self._lock = threading.RLock()
+        self._lock = adapter.library.device_lock()
         self._pipelines: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
         self._layouts: dict[tuple[bool, ...], Any] = {}
         self._abandoned: list[Any] = []
@@ -169,11 +168,9 @@ class Gpu:
         """A pipeline for each shader. Programs on one device share them."""
         found = {shader: self._pipelines.get(shader) for shader in shaders}
         missing = [shader for shader, pipeline in found.items() if pipeline is None]
-        layouts = [self.handle.create_pipeline_layout(bind_group_layouts=[self.layout(s)]) for s in missing]
-        with ThreadPoolExecutor(None if self.adapter.library.compiles_in_parallel else 1) as pool:
-            for shader, pipeline in zip(missing, pool.map(self._compile, missing, layouts), strict=True):
-                found[shader] = self._pipelines[shader] = pipeline
-                self.stats.pipelines_created += 1
+        for shader, pipeline in zip(missing, self._compile(missing), strict=True):
+            found[shader] = self._pipelines[shader] = pipeline
+            self.stats.pipelines_created += 1
         return [found[shader] for shader in shaders]
 
     def layout(self, shader: Shader) -> Any:
@@ -196,10 +193,19 @@ class Gpu:
             ],
         )
 
-    def _compile(self, shader: Shader, layout: Any) -> Any:
-        module = self.handle.create_shader_module(label=shader.kernel, code=shader.source)
-        stage = {"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}}
-        return self.handle.create_compute_pipeline(label=shader.kernel, layout=layout, compute=stage)
+    def _compile(self, shaders: Sequence[Shader]) -> list[Any]:
+        """In parallel: on our threads where the library allows them, and otherwise on its own."""
+        handle = self.handle
+        layouts = [handle.create_pipeline_layout(bind_group_layouts=[self.layout(s)]) for s in shaders]
+
+        def start(shader: Shader, layout: Any) -> Any:
+            module = handle.create_shader_module(label=shader.kernel, code=shader.source)
+            stage = {"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}}
+            return handle.create_compute_pipeline_async(label=shader.kernel, layout=layout, compute=stage)
+
+        with ThreadPoolExecutor(None if self.adapter.library.compiles_in_parallel else 1) as pool:
+            promises = list(pool.map(start, shaders, layouts))
+        return [promise.sync_wait() for promise in promises]
 
 
 def _host_memory() -> int | None:

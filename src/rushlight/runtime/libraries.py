@@ -22,6 +22,7 @@ _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan
 
 _driver_process: int | None = None
 _stderr_lock = threading.Lock()
+_dawn_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,17 @@ class Library:
         ]
         return max(usable, default=(0, 0))
 
+    def device_lock(self) -> threading.RLock:
+        """Dawn polls all of its devices at once, so they share a lock."""
+        return _dawn_lock if self.name == "dawn" else threading.RLock()
+
     def adapters(self) -> list[Any]:
         claim_drivers()
-        with _quiet_drivers():
+        with self.device_lock(), _quiet_drivers():
+            if self.name == "wgpu":
+                # This spares starting OpenGL. It fails if the library has been started already.
+                with contextlib.suppress(RuntimeError):
+                    self.part("extras").set_instance_extras(backends=["Primary"])
             return list(self.api.gpu.enumerate_adapters_sync())
 
 
@@ -68,7 +77,7 @@ def is_forked() -> bool:
 
 
 def _disown_inherited_objects() -> None:
-    """To release one waits for the driver's threads, which a fork leaves behind, so the child could not exit."""
+    """A release waits for the driver's threads, which a fork leaves behind, so a child would hang."""
     for name in ("wgpu", "wgpudawn"):
         if is_forked() and (api := sys.modules.get(name)):
             api.GPUObjectBase.__del__ = api.GPUAdapter.__del__ = lambda _: None

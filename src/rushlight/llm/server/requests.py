@@ -1,4 +1,4 @@
-"""What clients may ask for. A parameter that would change the answer is honoured or refused, never ignored."""
+"""What clients may ask for. A parameter that would change the answer is either honoured or refused."""
 
 from __future__ import annotations
 
