@@ -78,6 +78,7 @@ def test_prefill_and_decode_match_transformers(form, tmp_path, device):
     assert tokens == expected[:6].argmax(axis=1).tolist()
 
 
+@pytest.mark.slow
 def test_a_model_that_transformers_saved_in_shards(tmp_path, gpu_kernels):
     import torch
     from transformers import MistralConfig, MistralForCausalLM
@@ -91,7 +92,7 @@ def test_a_model_that_transformers_saved_in_shards(tmp_path, gpu_kernels):
         np.testing.assert_allclose(llm.logits(IDS), reference_logits(tmp_path, IDS)[-1], atol=1e-4)
 
 
-@pytest.mark.parametrize("weights", ["f32", "int8"])
+@pytest.mark.parametrize("weights", [pytest.param("f32", marks=pytest.mark.slow), "int8"])
 def test_a_tied_head_may_be_saved_under_either_name_or_both_and_wins_if_it_differs(weights, tmp_path, device):
     def logits(name, tensors, tied=True):
         folder = write_checkpoint(tmp_path / name, tensors=tensors, tie_word_embeddings=tied)

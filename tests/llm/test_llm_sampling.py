@@ -77,6 +77,7 @@ def test_each_draw_is_the_references(choose, settings):
     check_draws(choose, SIZE, settings, draws=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 151936])
 def test_the_smallest_and_a_large_vocabulary(size, gpu_kernels):
     check_draws(chooser(gpu_kernels, size), size, (1.0, 100000, 0.9, 0.0), draws=3)

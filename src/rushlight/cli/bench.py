@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -38,35 +37,24 @@ def bench(
 ) -> None:
     """Measure a language model's prefill and decode rates by the wall clock."""
     from rushlight.api.device import gpu_of
-    from rushlight.frontends.hf.random_weights import SHAPES
     from rushlight.llm import bench as measure
     from rushlight.llm.sampling import Sampling
 
     sampling = Sampling() if top_p is None else Sampling(temperature=1.0, top_p=top_p)
     with rushlight.Device(adapter, profile=profile, library=library) as device:
         usual = measure.SOFTWARE_WORKLOAD if gpu_of(device).adapter.is_software else measure.GPU_WORKLOAD
-        is_random = model in SHAPES and not Path(model).exists()
         if context is None and (prefill or decode) and not model.endswith(".pte"):
             context = max([*(prefill or []), *(depth + (tokens or usual.tokens) for depth in decode or [])])
-        if is_random:
-            engine = measure.random_engine(
-                SHAPES[model],
-                context=context,
-                weights=weights or "int4",
-                device=device,
-                kv_cache=kv_cache,
-                precision=precision,
-            )
-        else:
-            engine = rushlight.LLM(
-                model, context=context, weights=weights, device=device, kv_cache=kv_cache, precision=precision
-            )._engine
+        engine = measure.open_engine(
+            model, context=context, weights=weights, device=device, kv_cache=kv_cache, precision=precision
+        )
         usual = usual.within(engine.decoder.context)
         tokens, repeats = tokens or usual.tokens, repeats or usual.repeats
         lengths, depths = (
             (prefill or (), decode or ()) if prefill or decode else (usual.lengths, usual.depths)
         )
-        print(f"{model}{' (random weights)' if is_random else ''} on {device.name}, median of {repeats}")
+        note = " (random weights)" if measure.has_random_weights(model) else ""
+        print(f"{model}{note} on {device.name}, median of {repeats}")
         for length in lengths:
             _report(f"prefill of {length}", measure.prefill_rate(engine, length, repeats=repeats))
         for depth in depths:

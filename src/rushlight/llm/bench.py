@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import float_type
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
-from rushlight.frontends.hf.random_weights import RandomWeights
+from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
 from rushlight.frontends.hf.weights import lazy_tensors, weight_format
 from rushlight.llm.decoder import checkpoint_decoder
 from rushlight.llm.engine import Engine, load_engine
+from rushlight.llm.model import LLM
 from rushlight.llm.sampling import Sampling
 
 _GREEDY = Sampling()
@@ -43,6 +45,17 @@ class Workload:
 
 GPU_WORKLOAD = Workload(lengths=(512, 2048), depths=(128, 512, 2048), tokens=128, repeats=7)
 SOFTWARE_WORKLOAD = Workload(lengths=(16,), depths=(16,), tokens=4, repeats=3)
+
+
+def has_random_weights(model: str) -> bool:
+    return model in SHAPES and not Path(model).exists()
+
+
+def open_engine(model: str, *, weights: str | None, **settings: Any) -> Engine:
+    """Whatever `LLM` loads, or a name in `SHAPES`."""
+    if has_random_weights(model):
+        return random_engine(SHAPES[model], weights=weights or "int4", **settings)
+    return LLM(model, weights=weights, **settings)._engine
 
 
 def random_engine(

@@ -86,7 +86,7 @@ def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
     return Decoder(Model({METHOD: extended}, precision), context, chunk, vocabulary)
 
 
-def _start(graph: ir.Graph) -> ir.Operand:
+def _start(graph: ir.Graph) -> ir.Value | expr.Size:
     """The position, as the host reads it if it does, so that no kernel needs that input uploaded."""
     for symbol, source in graph.symbols.items():
         if source.input == In.POSITION and source.element == 0:
