@@ -7,6 +7,7 @@ import random
 import pytest
 
 from rushlight.core import expr
+from rushlight.core.errors import UnsupportedError
 from rushlight.kernels.elements import ravel, unravel
 
 RANGES = {"a": (0, 6), "b": (1, 4), "c": (-3, 3)}
@@ -91,6 +92,14 @@ def test_an_index_cancels_against_its_own_dynamic_size():
     n = expr.symbol("n", 0, 100)
     row, column = expr.index("row", 7), expr.index("column", n)
     assert unravel(row * n + column, (7, n)) == [row, column]
+
+
+@pytest.mark.parametrize("step", [lambda x: x * x, lambda x: x * x + 1, lambda x: x // 3 + x // 5])
+def test_a_size_that_doubles_with_each_op_is_refused(step):
+    size = expr.symbol("n", 0, 1 << 30)
+    with pytest.raises(UnsupportedError, match="too intricate"):
+        for _ in range(40):
+            size = step(size)
 
 
 def test_an_undecided_comparison_proves_nothing():

@@ -12,7 +12,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError
 from rushlight.ir.reference import evaluate
 from rushlight.ops.shapes import slice_range
-from tests.support.graphs import graph_of
+from tests.support.graphs import Loaded, graph_of, randn
 
 N = expr.symbol("n", 0, 6)
 
@@ -78,6 +78,17 @@ def test_a_slice_of_a_dynamic_axis_is_clamped_as_pythons_is(step):
 def test_a_slice_at_a_host_position_is_no_longer_than_its_length():
     position, count = expr.symbol("position", 0, 1 << 30), expr.symbol("count", 0, 16)
     assert expr.upper(slice_range(4096, position, position + count, 1)[1]) == 16
+
+
+def test_a_long_chain_of_shuffles_makes_a_short_shader(device):
+    def shuffle(x):
+        for _ in range(30):
+            x = ir.reshape(ir.permute(x, (2, 0, 1)), (3, 5, 7))
+        return x
+
+    loaded = Loaded(graph_of(shuffle, (3, 5, 7)), device)
+    loaded.check(randn(3, 5, 7), tolerance=0)
+    assert sum(len(shader.source) for shader in loaded.executable.plan.shaders) < 20_000
 
 
 def test_sizes_that_must_be_equal_become_one_symbol():

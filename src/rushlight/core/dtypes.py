@@ -54,7 +54,8 @@ class DType(StrEnum):
         if self is DType.BF16:
             import ml_dtypes  # It takes longer to import than all of Rushlight, and few models need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype("int8" if self is DType.I4 else self.value)
 
 

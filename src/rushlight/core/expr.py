@@ -15,6 +15,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
+from rushlight.core.errors import UnsupportedError
+
+# Repeated squaring or dividing grows an expression exponentially, and a small file can ask for that.
+_MOST_ATOMS = 1024
+_LONGEST_SPELLING = 200_000
+
 Size: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Size, ...]"
 Interval: TypeAlias = tuple[int, int]
@@ -58,6 +64,9 @@ class Expr:
     __slots__ = ("_hash", "bounds", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        atoms = [atom for monomial, _ in terms for atom in monomial]
+        if len(atoms) > _MOST_ATOMS or sum(len(atom.name) for atom in atoms) > _LONGEST_SPELLING:
+            raise UnsupportedError("a size is too intricate a function of the inputs' shapes; make it static")
         self.terms = terms
         self._hash = hash(terms)
         ranges = [_term_bounds(monomial, factor) for monomial, factor in terms]

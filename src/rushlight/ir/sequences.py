@@ -62,7 +62,7 @@ class Sort(Primitive):
             order = x.shape[1] - 1 - np.argsort(x[:, ::-1], kind="stable")[:, ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        return order[:, : live(self.count)]
+        return np.asarray(order[:, : live(self.count)])
 
 
 @dataclass(frozen=True)

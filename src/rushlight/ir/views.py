@@ -76,7 +76,7 @@ def strided(base: Value, shape: Sequence[Size], strides: Sequence[Size], offset:
     if 0 in shape:
         return full(shape, 0, base.dtype)
     while isinstance(base.op, View) and base.op.is_dense:
-        base, offset = base.inputs[0], offset + base.op.offset
+        offset, base = offset + base.op.offset, base.inputs[0]
     steps = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     view = View(shape, steps, offset)
     return base if view.is_dense and offset == 0 and shape == base.shape else view(base)

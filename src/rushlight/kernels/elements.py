@@ -24,6 +24,7 @@ from rushlight.kernels import scalars
 from rushlight.kernels.bindings import Bindings, aligned_words, unpack
 from rushlight.kernels.task import Stored
 
+_LONGEST_POSITION = 1000
 _CALLS = {
     "quotient": "i32(u32({0}) / u32({1}))",
     "floordiv": "floor_divide({0}, {1})",
@@ -114,9 +115,9 @@ class Body:
             case Stored():
                 loaded = self._load(op, position)
                 return self.let(f"{loaded} != 0") if op.dtype is DType.BOOL else loaded
-            case Fill() if isinstance(op.value, Expr):
-                return self.let(scalars.cast(DType.I32, op.dtype).format(self.size(op.value)))
             case Fill():
+                if isinstance(op.value, Expr):
+                    return self.let(scalars.cast(DType.I32, op.dtype).format(self.size(op.value)))
                 return self.let(scalars.literal(op.value, op.dtype))
             case Iota():
                 return self.let(f"i32({self.size(position)})")
@@ -124,10 +125,10 @@ class Body:
                 return self.let(scalars.apply(value.node, [self.element(x, position) for x in value.inputs]))
             case View() if isinstance(pad := value.inputs[0].op, Pad) and (steps := _steps(value)):
                 # Straight to the padded tensor's coordinates, which saves a convolution its divisions.
-                own = unravel(position, op.shape)
+                own = self._unravel(position, op.shape)
                 return self._pad(pad, value.inputs[0], [ravel(own, along) for along in steps])
             case View():
-                within = position if op.is_dense else ravel(unravel(position, op.shape), op.strides)
+                within = position if op.is_dense else ravel(self._unravel(position, op.shape), op.strides)
                 return self.element(value.inputs[0], op.offset + within)
             case Dequantize():
                 row, column = unravel(position, value.shape)
@@ -137,13 +138,19 @@ class Body:
             case Take():
                 return self._take(op, value, position)
             case Pad():
-                return self._pad(op, value, unravel(position, value.shape))
+                return self._pad(op, value, self._unravel(position, value.shape))
             case Concat():
                 return self._concat(op, value, position)
         raise AssertionError(f"{op} cannot be inlined")
 
     def _at(self, value: Value, coordinates: Sequence[Size]) -> str:
         return self.element(value, ravel(coordinates, dense_strides(value.shape)))
+
+    def _unravel(self, position: Size, shape: Sequence[Size]) -> list[Size]:
+        # Every coordinate repeats the position, so along a chain of views its length would grow exponentially.
+        if len(repr(position)) > _LONGEST_POSITION:
+            position = self._local(self.size(position), expr.product(shape))
+        return unravel(position, shape)
 
     def _local(self, text: str, size: Size) -> Size:
         """A computed coordinate, known to be within `size`."""
@@ -172,7 +179,7 @@ class Body:
     def _take(self, op: Take, value: Value, position: Size) -> str:
         table, positions = value.inputs
         width = expr.product(table.shape[1:])
-        which, within = unravel(position, (positions.numel, width))
+        which, within = self._unravel(position, (positions.numel, width))
         row = self.element(positions, which)
         if op.checked:
             row = self.let(f"checked_index({row}, {self.size(table.shape[0])})")
@@ -195,7 +202,7 @@ class Body:
         return self.let(f"select({self.element(filler, 0)}, {element}, {' & '.join(inside)})")
 
     def _concat(self, op: Concat, value: Value, position: Size) -> str:
-        coordinates = unravel(position, value.shape)
+        coordinates = self._unravel(position, value.shape)
         along, name = coordinates[op.axis], next(self._names)
         self.lines.append(f"var {name} = {scalars.literal(0, value.dtype)};")
         for part in value.inputs:

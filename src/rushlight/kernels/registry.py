@@ -10,6 +10,7 @@ from rushlight.ir.attention import AppendHeads, Attention
 from rushlight.ir.graph import Primitive
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
+from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm, Reduce, Softmax
 from rushlight.ir.sampling import Choose
 from rushlight.ir.sequences import Scan, Scatter, Sort
@@ -43,6 +44,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Choose: Family(choice_routes, spare_bindings=2),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),
+    RoundRows: Family(rescale_routes),
     Matmul: Family(matmul_routes, rereads=2, spare_bindings=1),
     Linear: Family(matmul_routes, rereads=3, spare_bindings=1),
     Attention: Family(attention_routes, rereads=3),

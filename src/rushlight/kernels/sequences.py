@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
@@ -33,7 +34,7 @@ def scatter_routes(task: Task) -> Iterator[Route]:
     yield Route("scatter", lambda: _elect_and_scatter(task))
 
 
-def _launch(kernel: Kernel, template: str, jobs: Size, work: Size, **constants: object) -> Launch:
+def _launch(kernel: Kernel, template: str, jobs: Size, work: Size, **constants: Any) -> Launch:
     """One thread for each of `jobs`, which does about `work` steps."""
     threads = kernel.threads(64)
     groups = expr.ceildiv(jobs, threads)

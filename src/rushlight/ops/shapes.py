@@ -124,7 +124,7 @@ def split_with_sizes(x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Valu
 @lowers("aten.split_copy.Tensor")
 def split(x: Value, width: Size, dim: int = 0) -> list[Value]:
     size = x.shape[ir.axis_of(x, dim)]
-    whole = max(expr.ceildiv(expr.upper(size), expr.upper(width)), 1) - 1
+    whole = max(expr.upper(size) - 1, 0) // max(expr.upper(width), 1)
     last = size - whole * width
     ir.require_le(last, width, "the last part of a split has {left} elements, but may have only {right}")
     return split_with_sizes(x, [*[width] * whole, last], dim)
