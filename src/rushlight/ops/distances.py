@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.ir import Value
+from rushlight.ops.reductions import vector_norm
 from rushlight.ops.registry import lowers
 
 
 @lowers("aten._cdist_forward")
 def cdist(x: Value, y: Value, p: float, _mode: int | None = None) -> Value:
     """Always from differences: the product that a mode may ask for loses nearby points to rounding."""
-    return _length(ir.unsqueeze(ir.widen(x), -2) - ir.unsqueeze(y, -3), p)
+    return vector_norm(ir.unsqueeze(ir.widen(x), -2) - ir.unsqueeze(y, -3), p, [-1])
 
 
 @lowers("aten._pdist_forward")
@@ -27,19 +26,4 @@ def pdist(x: Value, p: float = 2.0) -> Value:
     run = ir.cast(ir.apply("sqrt", back * 2.0 + 0.25) - 0.75, DType.I32)
     run = ir.where((run + 1) * (run + 2) // 2 <= back, run + 1, run)
     first, second = (rows - 2) - run, (rows - 1) - (back - run * (run + 1) // 2)
-    return _length(ir.widen(ir.take(x, first)) - ir.take(x, second), p)
-
-
-def _length(difference: Value, p: float) -> Value:
-    if difference.shape[-1] == 0:
-        return ir.full(difference.shape[:-1], 0, DType.F32)
-    size = ir.apply("abs", difference)
-    if p == math.inf:
-        return ir.reduce("max", size, [-1])
-    if p == 0:
-        return ir.reduce("sum", ir.widen(ir.apply("ne", size, 0)), [-1])
-    if p == 1:
-        return ir.reduce("sum", size, [-1])
-    if p == 2:
-        return ir.apply("sqrt", ir.reduce("sum", size * size, [-1]))
-    return ir.apply("pow", ir.reduce("sum", ir.apply("pow", size, p), [-1]), 1 / p)
+    return vector_norm(ir.widen(ir.take(x, first)) - ir.take(x, second), p, [-1])
