@@ -9,6 +9,7 @@ import rushlight
 from rushlight.frontends.pte.names import outer_name
 from rushlight.ops import LOWERINGS
 from rushlight.testing.golden import Function
+from tests.ops.programs import Accumulator
 
 
 def round_trip(module, inputs, device, **options):
@@ -64,7 +65,6 @@ def test_methods_metadata_and_external_weights(device, tmp_path):
 
 def test_a_buffer_mutated_inside_a_delegate_is_refused(device, monkeypatch):
     from rushlight.frontends.export import exporter
-    from tests.ops.programs import Accumulator
 
     monkeypatch.setattr(exporter, "Partitioner", exporter.VulkanPartitioner)
     with pytest.raises(rushlight.Error, match="mutated buffer"):

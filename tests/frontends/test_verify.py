@@ -1,7 +1,6 @@
 """`rushlight.verify` names the first op that diverges from eager PyTorch."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch
 import rushlight
 from rushlight.api.verify import relative_error
 from rushlight.ops import LOWERINGS
-from tests.frontends.test_compile import Counter
+from tests.ops.programs import Accumulator
 
 
 def network():
@@ -26,7 +25,7 @@ def test_a_sound_model_agrees(device):
 
 
 def test_a_broken_lowering_is_named_with_its_module(device, monkeypatch):
-    monkeypatch.setitem(LOWERINGS, "aten.tanh", replace(LOWERINGS["aten.relu"]))
+    monkeypatch.setitem(LOWERINGS, "aten.tanh", LOWERINGS["aten.relu"])
     report = rushlight.verify(network(), (torch.randn(3, 4),), device=device)
     assert not report
     assert report.op == "aten.tanh"
@@ -34,9 +33,9 @@ def test_a_broken_lowering_is_named_with_its_module(device, monkeypatch):
 
 
 def test_the_module_keeps_its_state(device):
-    module = Counter()
+    module = Accumulator()
     assert rushlight.verify(module, (torch.ones(2),), device=device).ok
-    assert module.seen.tolist() == [1, 2, 3]
+    assert module.total.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

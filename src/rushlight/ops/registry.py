@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error, UnsupportedError
+from rushlight.core.expr import Expr
 from rushlight.ir import Value, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,6 +39,8 @@ class Lowering:
         for position, kind in enumerate(self.coercions[: len(coerced)]):
             if kind and isinstance(coerced[position], int | float):
                 coerced[position] = kind(coerced[position])
+            elif kind and not isinstance(coerced[position], Expr | None):  # A damaged file can pass anything.
+                raise TypeError(f"argument {position} is not a number")
         returned = self.function(*coerced, **({"dtype": dtypes[0]} if self.takes_dtype else {}))
         results = (
             list(returned) if isinstance(returned, list | tuple) else [returned] * (1 + len(self.mutates))

@@ -38,7 +38,10 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_collection() -> Generator[None, object, object]:
     """The suite excuses every backend from NaNs, infinities and in-place ops. We want those cases."""
-    with mock.patch.object(unittest, "skip", lambda reason: lambda test: test):
+    skip = unittest.skip
+    with mock.patch.object(
+        unittest, "skip", lambda why: skip(why) if "times out" in why else lambda test: test
+    ):
         return (yield)
 
 
@@ -56,7 +59,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
     torch.manual_seed(zlib.crc32(_name(item).encode()))
     if (folder := item.config.getoption("record")) is None:
         return (yield)
-    recorder = item.funcargs["test_runner"] = Recorder(folder, _name(item))
+    recorder = item.funcargs["test_runner"] = Recorder(folder, _name(item), item.path.parent.name == "models")
     yield
     write_manifest(folder, [*_recorded(folder), *recorder.entries])
     return None

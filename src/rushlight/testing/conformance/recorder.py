@@ -25,6 +25,7 @@ class Recorder:
 
     folder: Path
     case: str
+    is_model: bool
     entries: list[Entry] = field(default_factory=list)
     _flow = FLOW
 
@@ -38,8 +39,11 @@ class Recorder:
             program = capture(model, inputs, None, dynamic_shapes)
             calls = [_expect(model, inputs)]
             if dynamic_shapes:
-                calls += _resized(model, inputs, dynamic_shapes)
-            entry = save_entry(self.folder, name, write_pte(program, {}), Script(calls, TOLERANCE, TOLERANCE))
+                calls.append(_expect(model, _largest(inputs, dynamic_shapes)))
+            # An untrained model's outputs can be so small that any result would be within a fixed limit.
+            scale = max(float(abs(x).max()) for x in calls[0].outputs.values()) if self.is_model else 1.0
+            script = Script(calls, TOLERANCE * min(scale, 1.0), TOLERANCE)
+            entry = save_entry(self.folder, name, write_pte(program, {}), script)
         except Error as error:
             entry = Entry(self.folder, name, required=False, failure=str(error)[:500])
         self.entries.append(entry)
@@ -56,14 +60,12 @@ def _expect(model: Any, inputs: Any) -> Expectation:
     return Expectation([to_numpy(torch.as_tensor(leaf)) for leaf in pytree.tree_leaves(inputs)], outputs)
 
 
-def _resized(model: Any, inputs: Any, dynamic_shapes: Any) -> list[Expectation]:
-    """A call with every dynamic size at its bound, if the model takes that."""
-    resized = [
-        torch.randn([axes[axis].max if axis in axes else size for axis, size in enumerate(x.shape)]).to(
-            x.dtype
-        )
+def _largest(inputs: Any, dynamic_shapes: Any) -> list[torch.Tensor]:
+    """Random inputs with every dynamic size at its bound."""
+    dims = dynamic_shapes.values() if isinstance(dynamic_shapes, dict) else dynamic_shapes
+    return [
+        torch.randn([axes[axis].max if axis in axes else size for axis, size in enumerate(x.shape)])
         if axes
         else x
-        for x, axes in zip(inputs, dynamic_shapes, strict=True)
+        for x, axes in zip(inputs, dims, strict=True)
     ]
-    return [_expect(model, resized)]
