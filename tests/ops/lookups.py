@@ -129,12 +129,13 @@ def scatters():
         via="compile",
     )
     for via, dtype in (("portable", "float32"), ("compile", "float16")):
-        steps = [(0, 20), (20, 21), (3, 5)]
+        calls = [Call(None, values(range(a, b)), count=b - a) for a, b in ((0, 20), (20, 21), (3, 5))]
+        calls.insert(2, Call(None, values([48]), count=1, error="out of range"))
         yield Case(
             f"cache_{via}",
             Cache(getattr(torch, dtype)),
             [randn(1, 2, COUNT, 4, dtype=dtype), integers(COUNT)],
-            calls=[Call(None, values(range(start, stop)), count=stop - start) for start, stop in steps],
+            calls=calls,
             via=via,
         )
 

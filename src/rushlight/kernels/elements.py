@@ -147,7 +147,7 @@ class Body:
         return self.element(value, ravel(coordinates, dense_strides(value.shape)))
 
     def _unravel(self, position: Size, shape: Sequence[Size]) -> list[Size]:
-        # Every coordinate repeats the position, so along a chain of views its length would grow exponentially.
+        # Every coordinate repeats the position, so a chain of views would lengthen it exponentially.
         if len(repr(position)) > _LONGEST_POSITION:
             position = self._local(self.size(position), expr.product(shape))
         return unravel(position, shape)

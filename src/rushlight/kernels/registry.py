@@ -40,7 +40,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Reduce: Family(reduce_routes, spare_bindings=1),
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
-    Scatter: Family(scatter_routes, spare_bindings=1),
+    Scatter: Family(scatter_routes, spare_bindings=2),
     Choose: Family(choice_routes, spare_bindings=2),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),

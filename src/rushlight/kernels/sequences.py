@@ -11,7 +11,8 @@ from rushlight.core.expr import Size
 from rushlight.ir.sequences import Scan, Scatter, Sort
 from rushlight.kernels import scalars
 from rushlight.kernels.builder import Kernel
-from rushlight.kernels.task import Launch, Route, Stored, Task, at_most, scratch
+from rushlight.kernels.task import FAULT, Launch, Route, Stored, Task, at_most, scratch
+from rushlight.plan.schema import FAULTS
 
 # How many sorted runs one dispatch merges. The first merges single elements, which needs no search.
 _FIRST_WAYS = 64
@@ -121,7 +122,14 @@ def _scatter(task: Task, winners: Stored | None) -> Launch:
     if winners:
         kernel.reader("load_winner", winners())
     kernel.writer("store", shape=op.folded, run=run)
-    runs = inner // run
+    faults, runs = kernel.raw_array(FAULT, "atomic<u32>"), inner // run
     return _launch(
-        kernel, "scatter", outer * count * runs, run, count=count, runs=runs, elected=bool(winners)
+        kernel,
+        "scatter",
+        outer * count * runs,
+        run,
+        count=count,
+        runs=runs,
+        elected=bool(winners),
+        bad_index=f"{faults}[{list(FAULTS).index('index')}]",
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 from rushlight import ir
 from rushlight.core.dtypes import DType
@@ -15,8 +15,13 @@ _POWERS = ("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p")
 # From here on x * x + 1 is x * x in f32, and further on it would overflow.
 _LARGE = 1e4
 
+
+def _unary(name: str) -> Callable[[Value], Value]:
+    return lambda x: ir.apply(name, x)
+
+
 for _name in (*ROUNDINGS, *_POWERS, "abs", "sin", "cos", "tanh", "sigmoid", "erf", "isnan", "isinf"):
-    lowers(f"aten.{_name}")(partial(ir.apply, _name))
+    lowers(f"aten.{_name}")(_unary(_name))
 
 
 @lowers("aten.neg")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Size
 from rushlight.ir import Operand, Value
 from rushlight.ops.registry import lowers
+
+
+def _direct(name: str) -> Callable[..., Value]:
+    return lambda *operands: ir.apply(name, *operands)
 
 
 def _mirrored(name: str) -> Callable[[Value, Operand], Value]:
@@ -21,12 +24,12 @@ def _logical(name: str) -> Callable[..., Value]:
 
 
 for _name in ("eq", "ne", "lt", "le"):
-    lowers(f"aten.{_name}.Tensor", f"aten.{_name}.Scalar")(partial(ir.apply, _name))
+    lowers(f"aten.{_name}.Tensor", f"aten.{_name}.Scalar")(_direct(_name))
 lowers("aten.gt.Tensor", "aten.gt.Scalar")(_mirrored("lt"))
 lowers("aten.ge.Tensor", "aten.ge.Scalar")(_mirrored("le"))
 for _name in ("and", "or", "xor", "not"):
     lowers(f"aten.logical_{_name}")(_logical(_name))
-lowers("aten.bitwise_not")(partial(ir.apply, "not"))
+lowers("aten.bitwise_not")(_direct("not"))
 
 
 @lowers("aten.where.self")

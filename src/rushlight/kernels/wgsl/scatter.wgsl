@@ -6,6 +6,8 @@ fn run(group: i32, thread: i32) {
   let outer = line / {{ count }};
   let update = line - outer * {{ count }};
   let position = load_position(update);
+  // A bad index has become 0 by now. The call will fail, but a cache must not lose its first row to that.
+  if (atomicLoad(&{{ bad_index }}) != 0u) { return; }
 $ if elected
   if (load_winner(position) != update) { return; }
 $ else
