@@ -256,6 +256,7 @@ def integer_types():
     for name, function in {
         "sum": lambda x: x - 1,
         "product": lambda x: x * x,
+        "comparand": lambda x: x * x < 2**40,
         "shift": lambda x: x << 20,
         "total": lambda x: x.abs().cumsum(0),
         "cast": lambda x: (x * 4.0).long(),

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from rushlight.core.dtypes import Array, DType, fits_device, promote
+from rushlight.core.dtypes import Array, DType, promote
 from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Expr
 from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
@@ -82,8 +82,6 @@ def apply(name: str, *operands: Operand) -> Value:
         raise ShapeError(f"{name} is not defined for {dtype} tensors")
     is_step = typing is Typing.TEST or name in ROUNDINGS
     values = _broadcast([rounded(cast(x, dtype)) if is_step else _operand(x, dtype) for x in operands])
-    if dtype is DType.I64 and (decided := _decided_by_range(name, values)):
-        return decided
     return _map(name, DType.BOOL if typing is Typing.TEST else dtype, values)
 
 
@@ -94,18 +92,6 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 def _map(name: str, dtype: DType, values: Sequence[Value]) -> Value:
     return full(values[0].shape, 0, dtype) if is_empty(values[0]) else Map(name, dtype)(*values)
-
-
-def _decided_by_range(name: str, values: Sequence[Value]) -> Value | None:
-    """A comparison or clamp with a constant beyond the range that every computed int64 is within."""
-    numbers = [as_number(x) or 0 for x in values]
-    if all(map(fits_device, numbers)):
-        return None
-    if name in ("minimum", "maximum"):
-        return values[numbers.index(min(numbers) if name == "minimum" else max(numbers))]
-    if SCALAR_OPS[name].typing is Typing.TEST:
-        return full(values[0].shape, bool(SCALAR_OPS[name].numpy(*numbers)), DType.BOOL)
-    return None
 
 
 def _operand(x: Operand, dtype: DType) -> Value:

@@ -122,7 +122,7 @@ class Body:
             case Iota():
                 return self.let(f"i32({self.size(position)})")
             case Map():
-                return self.let(scalars.apply(value.node, [self.element(x, position) for x in value.inputs]))
+                return self.let(scalars.apply(value.node, lambda x: self.element(x, position)))
             case View() if isinstance(pad := value.inputs[0].op, Pad) and (steps := _steps(value)):
                 # Straight to the padded tensor's coordinates, which saves a convolution its divisions.
                 own = self._unravel(position, op.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from rushlight.core.dtypes import DType, fits_device
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.elementwise import Map
-from rushlight.ir.graph import Node, Number
+from rushlight.ir.graph import Node, Number, Value
 from rushlight.ir.leaves import as_number
 from rushlight.ir.movement import Take
-from rushlight.ir.scalar_ops import ROUNDINGS
+from rushlight.ir.scalar_ops import ROUNDINGS, SCALAR_OPS
 from rushlight.kernels.prelude import raises_fault
 
+_ORDERINGS = ("eq", "ne", "lt", "le", "minimum", "maximum")
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "abs": "abs({0})"}
 _DISCRETE = {"eq": "{0} == {1}", "ne": "{0} != {1}", "isnan": "false", "isinf": "false"}
 
@@ -129,18 +130,37 @@ def operation(name: str, operand: DType, result: DType) -> str:
     return _NARROW.get(result, "{0}").replace("{0}", text) if result.is_integer else text
 
 
-def apply(node: Node, arguments: Sequence[str]) -> str:
-    assert isinstance(node.op, Map)
-    if node.op.name == "mul" and node.op.dtype.is_float and 0 in map(as_number, node.inputs):
-        return "strict_product({}, {})".format(*arguments)
-    return operation(node.op.name, node.inputs[-1].dtype, node.op.dtype).format(*arguments)
+def apply(node: Node, element: Callable[[Value], str]) -> str:
+    """A `Map`'s element. `element` computes an operand's, and gives its name."""
+    op, operand = node.op, node.inputs[-1].dtype
+    assert isinstance(op, Map)
+    numbers = [as_number(x) for x in node.inputs]
+    if operand is DType.I64 and op.name in _ORDERINGS and not all(fits_device(n or 0) for n in numbers):
+        return _against_limit(op.name, node.inputs, element)
+    if op.name == "mul" and operand.is_float and 0 in numbers:
+        return "strict_product({}, {})".format(*map(element, node.inputs))
+    return operation(op.name, operand, op.dtype).format(*map(element, node.inputs))
+
+
+def _against_limit(name: str, operands: Sequence[Value], element: Callable[[Value], str]) -> str:
+    """A comparison or clamp with a constant beyond the device's range, to which all within it are alike."""
+    stand_ins = [as_number(x) or 0 for x in operands]
+    for x, number in zip(operands, stand_ins, strict=True):
+        if fits_device(number):
+            element(x)  # Computing it is what shows that it is within range.
+    result = SCALAR_OPS[name].numpy(*stand_ins).item()
+    return (
+        literal(result, DType.BOOL)
+        if isinstance(result, bool)
+        else element(operands[stand_ins.index(result)])
+    )
 
 
 def may_fault(node: Node) -> bool:
     """Whether computing an inlined node needs the fault buffer bound."""
     if isinstance(node.op, Take):
         return node.op.checked
-    return isinstance(node.op, Map) and _raises(apply(node, "abc"))
+    return isinstance(node.op, Map) and _raises(apply(node, lambda _: "x"))
 
 
 _raises = cache(raises_fault)
