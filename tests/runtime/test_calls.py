@@ -55,6 +55,16 @@ def test_ordinary_integers(counter, ids):
     np.testing.assert_allclose(counter(ids), TABLE[1] + TABLE[9], atol=1e-6)
 
 
+def test_ordinary_tensors(layer):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(X)
+    for given in (x.T.contiguous().T, x.bfloat16(), x.clone().requires_grad_(), (x * -1j).conj().imag):
+        expected = programs.layer_result(np.array(given.tolist(), "f"))
+        torch.testing.assert_close(layer(given), torch.from_numpy(expected))
+    with pytest.raises(rushlight.Error, match="input 0 cannot be read"):
+        layer(x.to("meta"))
+
+
 def test_a_result_outlives_later_calls(layer):
     first = layer(X)
     layer(-X)

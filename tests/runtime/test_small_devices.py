@@ -58,7 +58,7 @@ def test_a_weight_in_more_parts_than_a_kernel_can_bind():
 
 
 def test_what_cannot_be_split_is_refused(small):
-    with pytest.raises(rushlight.Error, match="binds at most 32768"):
+    with pytest.raises(rushlight.Error, match="binding limit of 32768"):
         from_ir(lambda x: x + 1, small, (BINDING,))
 
 
