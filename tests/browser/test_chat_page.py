@@ -84,6 +84,20 @@ def test_prompt_ids_and_greedy_tokens_are_the_native_ones(page, llm, profile):
         assert (reply["text"], reply["finishReason"]) == (llm.chat(longer, stop=letter).text, "stop")
 
 
+def test_a_character_that_spans_tokens_appears_whole(page, llm):
+    script = """async (tokens) => {
+      const { Assistant } = await import("/chat/assistant.js");
+      const execute = async () => [null, { data: [tokens.shift() ?? 0] }];
+      const method = { inputs: Array(4).fill({ largest: [1, 99] }), execute };
+      const assistant = await Assistant.load({ loadMethod: () => method });
+      const texts = [];
+      for await (const { text } of assistant.reply([{ role: "user", content: "Hi" }])) texts.push(text);
+      return texts;
+    }"""
+    llama = llm._source.tokenizer.encode("🦙", add_special_tokens=False)
+    assert page.evaluate(script, [*llama, CONFIG["eos_token_id"], *llama]) == ["", "", "", "🦙", "🦙"]
+
+
 def say(page, text):
     page.wait_for_selector("#send:enabled")
     page.fill("#message", text)
@@ -175,7 +189,7 @@ def test_trouble_with_npm_is_named(llm, tmp_path, monkeypatch, script, reason):
 
 @pytest.mark.heavy
 def test_smollm2_answers_as_it_does_natively(page, site, device):
-    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "In one sentence, what is the capital of France?"
     assert cli("bundle", name, "-o", site.root / "smol", "--context", 512).code == 0
     assert max(path.stat().st_size for path in (site.root / "smol").rglob("*")) < 25_000_000
     with rushlight.LLM(name, context=512, device=device) as llm:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import rushlight
 from rushlight.api.bundle import PROFILES
 from rushlight.api.load import read_model
 from rushlight.plan.bundle import write_bundle
@@ -12,7 +13,6 @@ from rushlight.testing.inputs import array_of
 from rushlight.testing.manifest import read_manifest
 from tests.support.browser import Played, PlayerError, as_played, assert_tint_compiles
 from tests.support.bundles import without_f16
-from tests.support.op_cases import manifest_folder
 
 
 def native_dispatches(plan, inputs):
@@ -41,10 +41,7 @@ def check_call(played, plan, call, script):
     )
 
 
-def check_entry(page, folder, entry, profile):
-    assert entry.failure is None
-    script = entry.script()
-    model = read_model(entry.pte, None, **{"kv_cache": "f16", "precision": "f32", **script.load_options})
+def check_model(page, folder, model, script, profile):
     plans = {each.name: without_f16(*model.compile(each)) for each in PROFILES}
     write_bundle(folder, plans.values(), {})
     assert_tint_compiles(page, folder)
@@ -53,21 +50,47 @@ def check_entry(page, folder, entry, profile):
         check_call(played, plans[profile][0], call, script)
 
 
+def manifest_cases(device):
+    from tests.support.op_cases import manifest_folder
+
+    for entry in read_manifest(manifest_folder()):
+        assert not (entry.required and entry.failure), f"{entry.name}: {entry.failure}"
+        if not entry.failure:
+            script = entry.script()
+            options = {"kv_cache": "f16", "precision": "f32", **script.load_options}
+            yield entry.name, read_model(entry.pte, None, **options), script
+
+
+def compiled_cases(device):
+    """Those that have no `.pte`, and so no place in the manifest."""
+    from rushlight.testing.golden import trace_case
+    from tests.support.op_cases import op_cases
+
+    for case in op_cases().values():
+        if case.via == "compile" and not case.heavy:
+            traced = trace_case(case)
+            with rushlight.compile(traced.program, device=device, **traced.script.load_options) as program:
+                yield case.name, program._model, traced.script
+
+
 # The browser's software adapter takes far longer to compile and run a GPU's kernels.
 @pytest.mark.parametrize(
-    "profile",
+    ("cases", "profile"),
     [
-        pytest.param("software", marks=pytest.mark.slow),
-        pytest.param("baseline", marks=pytest.mark.heavy),
-        pytest.param("fast", marks=pytest.mark.heavy),
+        pytest.param(manifest_cases, "software", marks=pytest.mark.slow),
+        pytest.param(manifest_cases, "baseline", marks=pytest.mark.heavy),
+        pytest.param(manifest_cases, "fast", marks=pytest.mark.heavy),
+        pytest.param(compiled_cases, "software", marks=pytest.mark.heavy),
+        pytest.param(compiled_cases, "baseline", marks=pytest.mark.heavy),
     ],
 )
-def test_the_whole_manifest_passes(page, site, profile):
-    entries = [entry for entry in read_manifest(manifest_folder()) if entry.required or not entry.failure]
-    failures = {}
-    for entry in entries:
+def test_every_case_passes(page, site, device, cases, profile):
+    problems = {}
+    for name, model, script in cases(device):
         try:
-            check_entry(page, site.root / "case", entry, profile)
-        except (AssertionError, PlayerError, pytest.fail.Exception) as failure:
-            failures[entry.name] = str(failure)
-    assert entries and not failures, "\n".join(f"{name}: {reason}" for name, reason in failures.items())
+            check_model(page, site.root / "case", model, script, profile)
+            problems[name] = None
+        except (AssertionError, PlayerError, rushlight.Error, pytest.fail.Exception) as failure:
+            problems[name] = f"{name}: {failure}"
+        print(problems[name] or name)
+    assert problems and not any(problems.values()), "\n".join(filter(None, problems.values()))

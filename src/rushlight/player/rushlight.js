@@ -208,7 +208,7 @@ class Files {
     const base = new URL(folder, globalThis.document?.baseURI ?? location.href);
     base.pathname = base.pathname.replace(/\/?$/, "/");
     const url = new URL("rushlight.json", base);
-    const manifest = parseManifest(await download(url, { signal, cache: "no-cache" }), url);
+    const manifest = parseManifest(await download(url, signal), url);
     // A private window or a full disk may refuse the cache, which costs only a download.
     const name = `rushlight ${new URL(".", base)}`;
     const cache = cached ? await globalThis.caches?.open(name).catch(() => undefined) : undefined;
@@ -254,8 +254,7 @@ class Files {
       onBytes?.(blob.size);
       return kept;
     }
-    // The HTTP cache would hold a second copy, and would hold on to a damaged one.
-    const bytes = await download(url, { signal: this.signal, cache: "no-store" }, onBytes);
+    const bytes = await download(url, this.signal, onBytes);
     if ((await digest(bytes)) !== blob.sha256) {
       throw new RushlightError("format", `${path} is damaged; reload the page, or upload the bundle again`);
     }
@@ -264,13 +263,14 @@ class Files {
   }
 }
 
-/** @param {URL} url @param {RequestInit} settings @param {(count: number) => void} [onBytes] */
-async function download(url, settings, onBytes) {
+/** @param {URL} url @param {AbortSignal} signal @param {(count: number) => void} [onBytes] */
+async function download(url, signal, onBytes) {
   /** @param {unknown} cause @returns {never} */
   const fail = (cause) => {
     throw new RushlightError("network", `cannot fetch ${url}; check the connection and reload`, { cause });
   };
-  const response = await fetch(url, settings).catch(fail);
+  // The HTTP cache would keep a second copy of the weights, a damaged chunk, or an outdated manifest.
+  const response = await fetch(url, { signal, cache: "no-store" }).catch(fail);
   if (!response.ok || !response.body) {
     const reason = `${url} is missing (HTTP ${response.status}); upload the bundle's whole folder`;
     throw new RushlightError("network", reason);
@@ -749,7 +749,10 @@ function encode(given, { dtype, storage, largest, below }, name) {
       low === undefined || high === undefined
         ? Number.isFinite(stored[index]) === Number.isFinite(value)
         : Number.isInteger(value) && low <= value && value <= high;
-    if (!fits) refuse(`${name} holds ${data[index]}, which does not fit ${dtype} on the device`);
+    if (!fits) {
+      const room = dtype === "int64" ? "the device's 32-bit range" : dtype;
+      refuse(`${name} holds ${data[index]}, which does not fit ${room}`);
+    }
     if (below !== null && !(0 <= value && value < below)) {
       refuse(`${name} holds the index ${value}, which is out of range: its table has ${below} rows`);
     }
