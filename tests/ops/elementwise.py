@@ -166,7 +166,12 @@ def arithmetic():
     )
     yield Case(
         "kept_whole",
-        lambda x, y: [torch.rsub(x, 2, alpha=3), x.masked_fill(y > 1, -INF), x.masked_fill(x > y, y[0, 0])],
+        lambda x, y: [
+            torch.rsub(x, 2, alpha=3),
+            F.hardshrink(x, 0.25),
+            x.masked_fill(y > 1, -INF),
+            x.masked_fill(x > y, y[0, 0]),
+        ],
         [values([2.0, -2.0, 0.25]), values([[1.0], [4.0]])],
         via="compile",
     )

@@ -221,18 +221,32 @@ def scalars():
         torch._check(first <= 5)
         return x.narrow(0, first, 3) * 2
 
-    def constrained(x, numbers):
-        first, second = numbers.tolist()
-        torch.sym_constrain_range(first, min=1, max=9)
-        torch.sym_constrain_range_for_size(second, max=9)
-        return x * first + second
+    def with_constraints(module, examples, _):
+        """Older exporters leave these ops in a program, where this one turns them into assertions."""
+        program = torch.export.export(module, examples)
+        graph = program.graph
+        first, second = (node for node in graph.nodes if isinstance(node.meta.get("val"), torch.SymInt))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(aten.sym_constrain_range.default, (first,), {"min": 1, "max": 9})
+            graph.call_function(aten.sym_constrain_range_for_size.default, (second,), {"max": 9})
+        return program
 
-    calls = [
-        Call(),
-        Call(None, values([0, 2]), error=">= 1|at least 1"),
-        Call(None, values([1, 10]), error="<= 9|at most 9"),
-    ]
-    yield Case("constraints", constrained, [randn(3), values([9, 0])], calls=calls, via="compile")
+    def affine(x, numbers):
+        return x * numbers[0].item() + numbers[1].item()
+
+    yield Case(
+        "constraints",
+        affine,
+        [randn(3), values([9, 0])],
+        calls=[
+            Call(),
+            Call(None, values([0, 2]), error="at least 1"),
+            Call(None, values([1, 10]), error="at most 9"),
+        ],
+        prepare=with_constraints,
+        golden_fn=affine,
+        via="compile",
+    )
     yield Case("float_item", lambda x: x * x.max().item(), [randn(3)], via="compile")
     calls = [Call(), Call(None, values([5]))]
     yield Case("position", window, [randn(8), values([2])], calls=calls)
