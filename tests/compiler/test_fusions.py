@@ -5,6 +5,7 @@ import pytest
 
 from rushlight import ir
 from rushlight.core.dtypes import DType
+from rushlight.ir.quantization import RoundRows
 from rushlight.plan.schema import Role
 from tests.support.graphs import Loaded, dim, graph_of, open_device, randn, weight
 
@@ -145,3 +146,21 @@ def test_a_call_without_outputs_runs_only_what_the_state_needs():
     assert [d.route for d in pending.run.dispatches] == ["int4_gemm", "append_heads"]
     loaded.interpret(*first)
     loaded.check(randn(1, 1, K), np.array([7]))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "gpu"])
+def test_a_single_row_is_normed_and_rounded_inside_its_product(kernels):
+    def layer(x):
+        rounded = RoundRows(1e-7)(ir.norm(x, gain(), 1e-5))
+        return ir.silu(project(rounded, 1)) * project(rounded, 2)
+
+    loaded = Loaded(graph_of(layer, (dim("m", 9), K)), open_device(kernels))
+    assert [len(loaded.check(randn(m, K))) for m in (5, 1)] == [3, 1]
+
+
+def test_rounded_rows_that_are_read_elsewhere_stay():
+    def layer(x):
+        rounded = RoundRows(1e-7)(x)
+        return project(rounded, 1, n=K) + rounded
+
+    assert dispatch_counts(graph_of(layer, (1, K)), randn(1, K)) == (2, 2)

@@ -15,8 +15,7 @@ from rushlight.api.arrays import to_array
 from rushlight.cli.arrays import read_arrays
 from rushlight.core.errors import InputError
 from rushlight.formats.files import replacing
-from rushlight.frontends.hf.random_weights import SHAPES
-from rushlight.llm.bench import random_engine, random_prompt
+from rushlight.llm.bench import open_engine, random_prompt
 from rushlight.llm.decoder import METHOD, In, Out
 from rushlight.runtime.timing import Timing, time_call
 
@@ -36,11 +35,7 @@ def of_checkpoint(
     model: str, tokens: int, position: int, *, weights: str | None, **settings: Any
 ) -> list[Timing]:
     """One greedy step on `tokens` tokens, after `position` cached ones."""
-    context = position + tokens
-    if model in SHAPES and not Path(model).exists():
-        engine = random_engine(SHAPES[model], context=context, weights=weights or "int4", **settings)
-    else:
-        engine = rushlight.LLM(model, context=context, weights=weights, **settings)._engine
+    engine = open_engine(model, context=position + tokens, weights=weights, **settings)
     if tokens > engine.decoder.chunk:
         raise InputError(f"one call takes at most {engine.decoder.chunk} tokens; lower --tokens")
     ports = engine.executable.plan.methods[METHOD].inputs

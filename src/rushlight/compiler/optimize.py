@@ -13,6 +13,7 @@ from rushlight.passes.decompose import decompose
 from rushlight.passes.fold_constants import fold_constants
 from rushlight.passes.fuse_heads import fuse_heads
 from rushlight.passes.fuse_norms import fuse_norms
+from rushlight.passes.fuse_rounding import fuse_rounding
 from rushlight.passes.fuse_swiglu import fuse_swiglu
 from rushlight.passes.halve_products import halve_products
 from rushlight.passes.keep_weights_narrow import keep_weights_narrow
@@ -46,6 +47,7 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
         partial(fuse_swiglu, binding_bytes=profile.binding_bytes),
         partial(merge_linears, binding_bytes=profile.binding_bytes),
         compose_views,
+        fuse_rounding,
         fuse_norms,
         partial(fuse_heads, storage_buffers=profile.storage_buffers),
     ]

@@ -11,6 +11,7 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import ShapeError
 from rushlight.ir.elementwise import apply, cast, result_type
 from rushlight.ir.graph import Live, Primitive, Type, Value
+from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Composite, Norm, reduce
 from rushlight.ir.tracing import require_equal
 from rushlight.ir.views import (
@@ -67,6 +68,8 @@ class Linear(Composite):
     """If set, `x` goes through an RMS norm first, whose gain is a third operand."""
     gated: bool = False
     """SwiGLU: the result is `silu(first half of the columns) * second half`."""
+    round_eps: float | None = None
+    """If set, `x` then goes through `RoundRows`."""
 
     def infer(self, *inputs: Value) -> Type:
         x, weight = inputs[:2]
@@ -76,6 +79,8 @@ class Linear(Composite):
         x, weight, *gain = inputs
         if self.norm_eps is not None:
             x = Norm(self.norm_eps, center=False)(x, *gain)
+        if self.round_eps is not None:
+            x = RoundRows(self.round_eps)(x)
         y = reshape(Matmul()(unsqueeze(x, 0), unsqueeze(weight, 0)), (x.shape[0], weight.shape[0]))
         if not self.gated:
             return y

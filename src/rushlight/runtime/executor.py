@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from rushlight.runtime.calls import Fed, check_inputs
 from rushlight.runtime.commands import Copy, Launch, Reading
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.recordings import Recorder, Recording
+from rushlight.runtime.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class Executable:
         self._owned: list[Any] = []
         self._free = weakref.finalize(self, gpu.abandon_buffers, self._owned)
         self._free.atexit = False
-        self._idle_staging: defaultdict[int, list[Any]] = defaultdict(list)
+        # Not a bound method: a cycle would keep the buffers until the garbage collector came by.
+        self._create = partial(_create_owned, gpu, self._owned)
+        self._staging = Staging(gpu, self._create)
         try:
             self._load(weights)
         except BaseException:
@@ -82,10 +85,6 @@ class Executable:
             bind_group = self.gpu.bind(self.plan.shaders[dispatch.shader], buffers)
             launches.append((pipelines[dispatch.shader], bind_group, *dispatch.grid))
         return launches
-
-    def _create(self, size: int, usage: str) -> Any:
-        self._owned.append(self.gpu.create_buffer(size, usage))
-        return self._owned[-1]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -138,7 +137,7 @@ class Executable:
         with self.in_use():
             wanted = frozenset([*read, *feed])
             recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
-            staging = {buffer: self._staging(buffer) for buffer in fetched}
+            staging = {buffer: self._staging.take(self.buffers[buffer].size) for buffer in fetched}
             self._write_inputs(method, inputs, registers)
             copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
             copies += [
@@ -160,7 +159,7 @@ class Executable:
         encoded = [(port, encode(given, port.storage)) for port, given in pairs if not isinstance(given, Fed)]
         for port, data in encoded:
             if port.buffer in self._read_on_device:
-                self.gpu.upload(self.buffers[port.buffer], data)
+                self._staging.write(self.buffers[port.buffer], data)
         if method.symbols:
             self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
 
@@ -175,17 +174,13 @@ class Executable:
             raise
         self.gpu.submit(recording.submissions[-1], copies + clear)
 
-    def _staging(self, buffer: int) -> Any:
-        idle = self._idle_staging[buffer]
-        return idle.pop() if idle else self._create(self.plan.buffers[buffer].size, "MAP_READ|COPY_DST")
-
-    def collect(self, buffer: int, staging: Any, reading: Reading) -> bytearray:
+    def collect(self, staging: Any, reading: Reading) -> bytearray:
         def check() -> bytearray | None:
             with self.in_use():
                 return reading()
 
         data = self.gpu.wait(check)
-        self._idle_staging[buffer].append(staging)
+        self._staging.give_back(staging)
         return data
 
 
@@ -211,7 +206,7 @@ class Pending:
 
     def result(self) -> list[Any]:
         """Wait for the outputs, once. Those that were not asked for are None."""
-        data = {buffer: self.executable.collect(buffer, *pair) for buffer, pair in self.readings.items()}
+        data = {buffer: self.executable.collect(*pair) for buffer, pair in self.readings.items()}
         if self.method.fault is not None:
             for message, raised in zip(
                 self.executable.plan.faults, memoryview(data[self.method.fault]).cast("i"), strict=False
@@ -229,6 +224,11 @@ class Pending:
             else:
                 results[position] = port.value
         return results
+
+
+def _create_owned(gpu: Gpu, owned: list[Any], size: int, usage: str) -> Any:
+    owned.append(gpu.create_buffer(size, usage))
+    return owned[-1]
 
 
 def _buffers_in_use(plan: Plan) -> set[int]:

@@ -13,7 +13,7 @@ from rushlight.kernels.matmul.tensor_cores import on_tensor_cores
 from rushlight.kernels.task import Declined, Route, Task
 
 # Beyond this, a thread's loop would pass the 65,535 iterations at which Debian 12's lavapipe stops.
-_LONGEST_SOFTWARE_SUM = 1 << 17
+_LONGEST_SOFTWARE_SUM = 120_000
 
 
 def matmul_routes(task: Task) -> Iterator[Route | Declined]:

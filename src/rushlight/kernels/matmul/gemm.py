@@ -61,7 +61,7 @@ def _name(product: Product, tile: Tile) -> str:
 
 
 def _launches(product: Product, tile: Tile) -> list[Launch]:
-    launches, product = product.normed_first()
+    launches, product = product.prepared()
     kernel = Kernel(_name(product, tile), product.task)
     columns = tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):

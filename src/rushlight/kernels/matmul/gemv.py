@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rushlight.core import expr
@@ -47,7 +48,7 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
         return Declined(name, "the weight's shape is dynamic")
     if product.k == 0 or product.n == 0:
         return Declined(name, "the weight is empty")
-    return Route(name, lambda: [_launch(name, product, tokens)], at_most(product.m, most))
+    return Route(name, lambda: _launches(name, product, tokens), at_most(product.m, most))
 
 
 def choose_split(weight_rows: int, blocks: int, tokens: int) -> Split:
@@ -60,15 +61,20 @@ def choose_split(weight_rows: int, blocks: int, tokens: int) -> Split:
     return Split(512, 64, rows=2, steps=4) if blocks >= 128 else Split(256, min(32, widest), rows=2, steps=4)
 
 
-def _launch(name: str, product: Product, tokens: int) -> Launch:
+def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
     kernel = Kernel(name, product.task)
+    if tokens > 1 and product.round_eps is not None:
+        launches, product = product.prepared()
+        yield from launches
+    rounding, product = product.rounded_inline(kernel)
     k, n = expr.upper(product.k), expr.upper(product.n)
     packed = product.packed_int4(32)
     block = 32 if packed else min(16, 128 // product.weight_storage.bits)
     blocks = -(-k // block)
     split = choose_split(n * product.halves, blocks, tokens)
     split = replace(split, threads=kernel.threads(split.threads), lanes=kernel.threads(split.lanes))
-    while (chunk := _chunk(split, blocks, block, tokens, product.task.profile.workgroup_bytes)) == 0:
+    memory = product.task.profile.workgroup_bytes - (16 * split.threads if rounding else 0)
+    while (chunk := _chunk(split, blocks, block, tokens, memory)) == 0:
         split = Split(split.threads // 2, max(8, split.lanes // 2), 2, split.steps)
     columns = split.group_rows // product.halves
 
@@ -84,7 +90,7 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
     else:
         kernel.reader("load_weight", product.b, run=block, tile=(1, Unused(columns), chunk * block))
     kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
-    return kernel.launch(
+    yield kernel.launch(
         "gemv",
         threads=split.threads,
         groups=expr.ceildiv(product.m, tokens) * -(-n // columns),
@@ -100,6 +106,7 @@ def _launch(name: str, product: Product, tokens: int) -> Launch:
         packed=bool(packed),
         blocks_per_scale=group // block if packed else None,
         halves=product.halves,
+        rounding=rounding,
         eps=product.eps_literal,
         n=n,
         k=k,

@@ -11,9 +11,11 @@ from rushlight.core.expr import Shape, Size
 from rushlight.ir.elementwise import cast, is_map
 from rushlight.ir.graph import Value
 from rushlight.ir.matmul import Dequantize, Linear
+from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm
-from rushlight.ir.views import layout, reshape, select, unreshaped, unsqueeze
+from rushlight.ir.views import layout, narrow, reshape, select, unreshaped, unsqueeze
 from rushlight.kernels import rows, scalars
+from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Launch, Stored, Task
 from rushlight.plan.storage import Storage
 
@@ -35,16 +37,19 @@ class Product:
     gain: Value | None = None
     """Set if `a` is still to go through an RMS norm."""
     eps: float = 0.0
+    round_eps: float | None = None
+    """Set if `a` is then to be rounded to int8 codes."""
 
     @staticmethod
     def of(task: Task) -> Product:
         op = task.node.op
         if not isinstance(op, Linear):
-            return Product(task, *(cast(x, DType.F32) for x in task.node.inputs[:2]))  # type: ignore[arg-type]
+            a, b = (cast(x, DType.F32) for x in task.node.inputs)
+            return Product(task, a, b)
         x, weight, *gain = task.node.inputs
         n, halves = task.node.outputs[0].shape[1], 2 if op.gated else 1
         a, b = unsqueeze(cast(x, DType.F32), 0), reshape(cast(weight, DType.F32), (halves, n, x.shape[1]))
-        return Product(task, a, b, op.gated, gain[0] if gain else None, op.norm_eps or 0.0)
+        return Product(task, a, b, op.gated, gain[0] if gain else None, op.norm_eps or 0.0, op.round_eps)
 
     @property
     def batch(self) -> Size:
@@ -95,7 +100,8 @@ class Product:
     @property
     def is_half(self) -> bool:
         """Whether both operands are f16 already, so that tensor cores round nothing."""
-        return all(x.dtype is DType.F16 for x in self.task.node.inputs[:2])
+        as_given = self.gain is None and self.round_eps is None
+        return as_given and all(x.dtype is DType.F16 for x in self.task.node.inputs[:2])
 
     def kernel_name(self, algorithm: str) -> str:
         storage = self.weight_storage
@@ -119,14 +125,26 @@ class Product:
     def wastes_half(self, rows: int, weight_rows: int) -> bool:
         return 2 * expr.upper(self.m) <= rows or 2 * expr.upper(self.n) * self.halves <= weight_rows
 
-    def normed_first(self) -> tuple[list[Launch], Product]:
-        """A dispatch for the norm, if there is one, and the product that remains."""
-        if self.gain is None:
-            return [], self
-        task, normed = self.task.staged(
-            Norm(self.eps, center=False)(select(self.a, 0, 0), self.gain), "normed"
-        )
-        return [rows.rescale(task)], replace(self, a=unsqueeze(normed, 0), gain=None)
+    def prepared(self) -> tuple[list[Launch], Product]:
+        """Dispatches for the norm and the rounding, where there are any, and the product that remains."""
+        launches, x = [], select(self.a, 0, 0) if self.batch == 1 else self.a
+        if self.gain is not None:
+            task, x = self.task.staged(Norm(self.eps, center=False)(x, self.gain), "normed")
+            launches.append(rows.rescale(task))
+        if self.round_eps is not None:
+            task, x = self.task.staged(RoundRows(self.round_eps)(x), "rounded")
+            launches.append(rows.rescale(task))
+        return launches, replace(self, a=reshape(x, self.a.shape), gain=None, round_eps=None)
+
+    def rounded_inline(self, kernel: Kernel) -> tuple[dict[str, str | None] | None, Product]:
+        """For a single row: what `rounded_row.wgsl` needs, if it is needed, and the product that remains."""
+        if self.round_eps is None:
+            return None, self
+        kernel.reader("load_row", reshape(narrow(self.a, 1, 0, 1), (self.k,)), run=4, tile=(None,))
+        if self.gain is not None:
+            kernel.reader("load_row_gain", self.gain, run=4, tile=(None,))
+        constants = {"norm_eps": self.eps_literal, "least_scale": scalars.literal(self.round_eps, DType.F32)}
+        return constants, replace(self, gain=None, round_eps=None)
 
 
 def runs_along_k(operand: Value) -> bool:

@@ -17,8 +17,12 @@ def in_registers(product: Product) -> Iterator[Route]:
         yield Route(name, partial(_launches, f"{name}_cpu", product, rows), when)
 
 
-def _launches(name: str, product: Product, rows: int) -> list[Launch]:
+def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
     kernel = Kernel(name, product.task)
+    if rows > 1 and product.round_eps is not None:
+        launches, product = product.prepared()
+        yield from launches
+    rounding, product = product.rounded_inline(kernel)
     run = 8 if product.weight_storage.bits < 32 and expr.divides(8, product.k) else 4
     kernel.reader("load_a", product.a, run=run, tile=(1, rows, run))
     kernel.reader("load_b", product.b, run=run, tile=(1, 4, run))
@@ -27,7 +31,7 @@ def _launches(name: str, product: Product, rows: int) -> list[Launch]:
     kernel.writer("store", shape=product.shape, run=4, tile=(1, rows, 4))
     tiles_m, quads = expr.ceildiv(product.m, rows), expr.ceildiv(product.n, 4)
     jobs, threads = product.batch * tiles_m * quads, kernel.threads(16)
-    launch = kernel.launch(
+    yield kernel.launch(
         "matmul_registers",
         threads=threads,
         groups=expr.ceildiv(jobs, threads),
@@ -40,6 +44,6 @@ def _launches(name: str, product: Product, rows: int) -> list[Launch]:
         runs=expr.ceildiv(product.k, run),
         k=product.k,
         halves=product.halves,
+        rounding=rounding,
         eps=product.eps_literal,
     )
-    return [launch]

@@ -65,6 +65,9 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
     kernel = Kernel(name, product.task)
     columns = tile.n // product.halves
     packed = product.packed_int4(32)
+    if product.round_eps is not None:
+        launches, product = product.prepared()
+        yield from launches
     if product.quantized is not None:
         launch, product, factors = _halve_rows(product, interleave=packed is not None)
         kernel.reader("load_factor", factors, tile=(tile.m,))

@@ -1,3 +1,4 @@
+$ from "lanes.wgsl" import across
 // A few rows of x times a weight matrix. Bandwidth-bound, so each weight is read once, 16 bytes a thread.
 // {{ lanes }} lanes split K, and each thread works on {{ rows }} weight rows. x is staged in workgroup memory
 // as planes, so that neighbouring lanes read neighbouring words.
@@ -12,6 +13,19 @@ var<workgroup> staged: array<vec4f, {{ tokens * planes * stride }}>;
 var<workgroup> partials: array<f32, {{ tokens * sums * (lanes + 1) }}>;
 $ if eps
 var<workgroup> squares: array<f32, {{ tokens * threads }}>;
+$ endif
+
+$ if rounding
+$ include "rounded_row.wgsl"
+var<workgroup> measures: array<vec3f, {{ threads }}>;
+
+fn prepare_together(thread: i32) {
+  let lane = thread;
+  var measured = vec3f();
+  for (var i = thread; i < {{ (k + 3) // 4 }}; i += {{ threads }}) { measured = join(measured, measure(i)); }
+{{ across("measured", "measures", "join", threads) }}
+  prepare(measured);
+}
 $ endif
 
 $ if packed
@@ -62,6 +76,9 @@ $ for t in range(tokens if eps else 0)
   var square{{ t }} = vec4f();
 $ endfor
 
+$ if rounding
+  prepare_together(thread);
+$ endif
 $ if passes > 1
   for (var first = 0; first < {{ blocks }}; first += {{ chunk }}) {
 $ else
@@ -78,7 +95,7 @@ $ for i in range(0, chunk * planes, threads)
     if ({{ "true" if i + threads <= chunk * planes else "thread < %d" % (chunk * planes - i) }}) {
       let i = u32(thread) + {{ i }};
 $ for t in range(tokens)
-      let x{{ t }} = load_x(0, first_token + {{ t }}, first * {{ planes }} + i32(i));
+      let x{{ t }} = {{ "rounded(" if rounding else "load_x(0, first_token + %d, " % t }}first * {{ planes }} + i32(i));
 $ if eps
       square{{ t }} = fma(x{{ t }}, x{{ t }}, square{{ t }});
 $ endif

@@ -3,6 +3,10 @@ $ macro vector(name, index)
 {{- name }}{{ "[%d]" % index if run > 4 else "" -}}
 $ endmacro
 
+$ if rounding
+$ include "rounded_row.wgsl"
+$ endif
+
 fn run(group: i32, thread: i32) {
   let job = group * {{ threads }} + thread;
   if (job >= {{ jobs }}) { return; }
@@ -15,6 +19,11 @@ $ for h in range(halves)
   var sum{{ i }}_{{ h }} = vec4f();
 $ endfor
 $ endfor
+$ if rounding
+  var measured = vec3f();
+  for (var i = 0; i < {{ runs * run // 4 }}; i++) { measured = join(measured, measure(i)); }
+  prepare(measured);
+$ endif
   for (var k = 0; k < {{ runs }}; k++) {
 $ if eps
     let gain = load_gain(k);
@@ -25,10 +34,12 @@ $ for j in range(4)
 $ endfor
 $ endfor
 $ for i in range(rows)
+$ if not rounding
     let a{{ i }} = load_a(batch, row + {{ i }}, k);
+$ endif
 $ for v in range(run // 4)
     {
-      var x = {{ vector("a%d" % i, v) }};
+      var x = {{ "rounded(k * %d + %d)" % (run // 4, v) if rounding else vector("a%d" % i, v) }};
 $ if eps
       square{{ i }} += dot(x, x);
       x *= {{ vector("gain", v) }};

@@ -1,0 +1,14 @@
+import numpy as np
+
+from tests.support.graphs import Loaded, dim, graph_of, open_device
+
+
+def test_large_and_small_inputs_take_turns_without_new_buffers():
+    device = open_device("cpu")
+    loaded = Loaded(graph_of(lambda x, y: x - y, *[(dim("n", 1_200_000),)] * 2), device)
+    created = []
+    for size in (7, 1_200_000, 1_100_001, 7):
+        x = np.arange(size, dtype=np.float32)
+        np.testing.assert_array_equal(loaded.executable.submit("forward", [3 * x, x]).result()[0], 2 * x)
+        created.append(device.stats.buffers_created)
+    assert len(set(created)) == 1
