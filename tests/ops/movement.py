@@ -223,7 +223,7 @@ def scalars():
 
     def with_constraints(module, examples, _):
         """Older exporters leave these ops in a program, where this one turns them into assertions."""
-        program = torch.export.export(module, examples)
+        program = torch.export.export(module, examples).run_decompositions()
         graph = program.graph
         first, second = (node for node in graph.nodes if isinstance(node.meta.get("val"), torch.SymInt))
         with graph.inserting_before(graph.output_node()):
