@@ -11,7 +11,7 @@ from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError
 from rushlight.ir.reference import evaluate
-from rushlight.ops.shapes import slice_range
+from rushlight.ops.shapes import slice_range, split, unbind
 from tests.support.graphs import Loaded, graph_of, randn
 
 N = expr.symbol("n", 0, 6)
@@ -109,6 +109,8 @@ def test_sizes_that_must_be_equal_become_one_symbol():
         (lambda x: ir.broadcast_to(x, (4, 3)), "must be equal"),
         (lambda x: ir.concat([x, ir.transpose(x)], 0), "must be equal"),
         (lambda x: ir.argsort(x, 1, count=4), "cannot pick 4"),
+        (lambda x: unbind(ir.broadcast_to(x, (1 << 30, 2, 3))), "limit is 16384"),
+        (lambda x: split(ir.broadcast_to(x, (1 << 30, 2, 3)), 2), "limit is 16384"),
         (lambda x: ir.take(x, x), "cannot index"),
     ],
 )

@@ -14,6 +14,10 @@ from rushlight.ir import Value
 from rushlight.ir.views import from_end, layout
 from rushlight.ops.registry import lowers
 
+# Each part of a split is a value of the graph, and a small file can declare an axis of any size.
+_MOST_PARTS = 1 << 14
+_TOO_MANY_PARTS = "it makes {left} parts, and the limit is {right}"
+
 
 @lowers(
     "aten.alias_copy",
@@ -125,6 +129,7 @@ def split_with_sizes(x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Valu
 def split(x: Value, width: Size, dim: int = 0) -> list[Value]:
     size = x.shape[ir.axis_of(x, dim)]
     whole = max(expr.upper(size) - 1, 0) // max(expr.upper(width), 1)
+    ir.require_le(whole + 1, _MOST_PARTS, _TOO_MANY_PARTS)
     last = size - whole * width
     ir.require_le(last, width, "the last part of a split has {left} elements, but may have only {right}")
     return split_with_sizes(x, [*[width] * whole, last], dim)
@@ -134,6 +139,7 @@ def split(x: Value, width: Size, dim: int = 0) -> list[Value]:
 def unbind(x: Value, dim: int = 0) -> list[Value]:
     size = x.shape[ir.axis_of(x, dim)]
     ir.require_equal(size, expr.upper(size), "an unbound axis and the number of its parts")
+    ir.require_le(expr.upper(size), _MOST_PARTS, _TOO_MANY_PARTS)
     return [ir.select(x, dim, position) for position in range(expr.upper(size))]
 
 
