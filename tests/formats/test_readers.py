@@ -74,6 +74,22 @@ def test_a_list_cannot_hold_itself():
     refused(method.returns([pte_writer.Ref(0)]), "damaged")
 
 
+def test_an_op_cannot_make_values_without_end():
+    graph = Delegate()
+    graph.returns(graph.call("aten.unbind_copy.int", graph.input((2**30,)), 0, shape=()))
+    with pytest.raises(rushlight.Error, match="the limit is 16384"):
+        plan(around(graph.blob()))
+
+
+def test_a_long_chain_of_views_does_not_explode():
+    graph = Delegate()
+    x = graph.input((4, 6))
+    for _ in range(40):
+        x = graph.call("aten.permute_copy.default", x, [1, 0], shape=(6, 4))
+        x = graph.call("aten.view_copy.default", x, [4, 6], shape=(4, 6))
+    assert max(len(shader.source) for shader in plan(around(graph.returns(x).blob())).shaders) < 200_000
+
+
 def test_control_flow_is_refused_by_name():
     method = Method()
     method.instruct(4, 0, [])

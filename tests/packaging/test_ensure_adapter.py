@@ -1,4 +1,4 @@
-"""The Makefile's step that finds a driver, on a pretend machine whose every program is a few lines of shell."""
+"""The Makefile's step that finds a driver, on a pretend machine whose programs are a line of shell each."""
 
 import os
 import shutil
