@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import rushlight
 from rushlight.frontends import export
 from rushlight.testing.golden import Function
+from tests.ops.llama import Cached
 
 
 @torch.library.custom_op("rushlight_test::first", mutates_args=())
@@ -70,6 +71,16 @@ def test_state_lasts_until_reset_and_leaves_the_module_alone(device):
     assert program(x).tolist() == [1, 3, 4]
 
 
+def test_custom_ops_write_their_caches(device):
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+    steps = [(torch.tensor([at]), *(torch.randn(1, 2, heads, 8) for heads in (4, 2, 2))) for at in (0, 2)]
+    for module in (Cached(), Cached(one_op=True)):
+        program = rushlight.compile(module, steps[0], device=device, kv_cache="f32")
+        for inputs in steps:
+            assert_close(program(*inputs), module(*inputs), atol=1e-4, rtol=1e-4)
+
+
 def test_an_input_changed_in_place_is_written_back(device):
     x = torch.tensor([-1.0, 2.0])
     program = rushlight.compile(Function(lambda x: x.relu_() + 1), (x,), device=device)
@@ -121,8 +132,10 @@ def test_an_integer_may_be_dynamic(device):
 
 def test_ops_with_a_lowering_stay_whole_and_the_rest_decompose():
     layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    names = export.op_names(export.decompose(export.capture(layer, (torch.ones(1, 3, 8),), None, None)))
+    program = export.decompose(export.capture(layer, (torch.ones(1, 3, 8),), None, None))
+    names = {str(node.target).removesuffix(".default") for node in program.graph.nodes}
     assert {"aten.linear", "aten.scaled_dot_product_attention"} <= names
+    assert "aten.dropout" not in names
 
 
 def test_decompositions_reach_beyond_core_aten(device):

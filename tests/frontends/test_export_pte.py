@@ -38,6 +38,11 @@ def test_scalar_inputs_are_dynamic_or_checked(device):
         program(x, 5, 2, False)
 
 
+def test_results_in_a_structure_that_the_exporter_cannot_write(device):
+    x = torch.randn(2, 3)
+    assert_close(round_trip(Function(lambda x: x.max(1)), (x,), device)(x), tuple(x.max(1)))
+
+
 def test_a_size_needs_a_bound():
     with pytest.raises(rushlight.Error, match="max="):
         rushlight.export_pte(torch.nn.ReLU(), (torch.ones(4),), dynamic_shapes=({0: Dim("n")},))

@@ -27,6 +27,6 @@ def export_pte(
         dynamic_shapes: as for `torch.export.export`. Each `Dim` needs a `max`.
     """
     require_package("executorch", "export_pte")
-    from rushlight.frontends.export import capture, exporter
+    from rushlight.frontends.export import capture, exporter, with_flat_results
 
-    return exporter.write_pte(capture(module, args, kwargs, dynamic_shapes), {})
+    return exporter.write_pte(with_flat_results(capture(module, args, kwargs, dynamic_shapes)), {})

@@ -25,7 +25,7 @@ _COERCIONS: dict[str, type] = {"int": int, "Size": int, "float": float, "bool": 
 @dataclass(frozen=True)
 class Lowering:
     function: Callable[..., Any]
-    coercions: tuple[type | None, ...]
+    annotations: tuple[str, ...]
     takes_dtype: bool
     mutates: tuple[int, ...]
     """The arguments that the op changes in place.
@@ -36,11 +36,8 @@ class Lowering:
     def __call__(self, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
         """The results, in their declared types (None for what is no tensor), then the mutated arguments."""
         coerced = list(arguments)
-        for position, kind in enumerate(self.coercions[: len(coerced)]):
-            if kind and isinstance(coerced[position], int | float):
-                coerced[position] = kind(coerced[position])
-            elif kind and not isinstance(coerced[position], Expr | None):  # A damaged file can pass anything.
-                raise TypeError(f"argument {position} is not a number")
+        for position, annotation in enumerate(self.annotations[: len(coerced)]):
+            coerced[position] = _coerced(coerced[position], annotation)
         returned = self.function(*coerced, **({"dtype": dtypes[0]} if self.takes_dtype else {}))
         results = (
             list(returned) if isinstance(returned, list | tuple) else [returned] * (1 + len(self.mutates))
@@ -51,6 +48,15 @@ class Lowering:
         return results
 
 
+def _coerced(argument: Any, annotation: str) -> Any:
+    kind = _COERCIONS.get(annotation.removesuffix(" | None"))
+    if kind is None or isinstance(argument, Expr) or (argument is None and annotation.endswith(" | None")):
+        return argument
+    if not isinstance(argument, int | float):  # A damaged file can pass anything.
+        raise TypeError(f"{argument!r} is not a number")
+    return kind(argument)
+
+
 LOWERINGS: dict[str, Lowering] = {}
 
 
@@ -59,16 +65,14 @@ def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], F
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
-        coercions = tuple(
-            _COERCIONS.get(str(p.annotation).removesuffix(" | None"))
-            for p in parameters.values()
-            if p.kind is p.POSITIONAL_OR_KEYWORD
+        annotations = tuple(
+            str(p.annotation) for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
         )
         takes_dtype = "dtype" in parameters and parameters["dtype"].kind is inspect.Parameter.KEYWORD_ONLY
         for name in names:
             if name in LOWERINGS:
                 raise AssertionError(f"{name} has two lowerings")
-            LOWERINGS[name] = Lowering(function, coercions, takes_dtype, mutates)
+            LOWERINGS[name] = Lowering(function, annotations, takes_dtype, mutates)
         return function
 
     return register

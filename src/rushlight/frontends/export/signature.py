@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,15 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import InputError
+
+
+def with_flat_results(program: ExportedProgram) -> ExportedProgram:
+    """ExecuTorch cannot write some structures, such as what `x.max(0)` returns, and flattens all anyway."""
+    root, *rest = program.module_call_graph
+    flat = pytree.tree_structure((0,) * root.signature.out_spec.num_leaves)
+    program = copy.copy(program)
+    program._module_call_graph = [replace(root, signature=replace(root.signature, out_spec=flat)), *rest]
+    return program
 
 
 class Signature:

@@ -27,10 +27,6 @@ from rushlight.ops.registry import lower
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def op_names(program: ExportedProgram) -> set[str]:
-    return {lowering_name(op) for node in program.graph.nodes if (op := tensor_op(node))}
-
-
 def trace_program(program: ExportedProgram, cache_dtype: DType, probes: Sequence[Node] = ()) -> ir.Graph:
     """The outputs are the module's, then the inputs that it changes; or else the values of `probes`."""
     return ir.trace(lambda trace: _Tracer(program, cache_dtype, trace).run(probes))
@@ -54,9 +50,8 @@ class _Tracer:
             self._values[node] = (
                 self._input(node) if spec.kind is InputKind.USER_INPUT else self._held(node, spec)
             )
-        if self._program._guards_code and (
-            mode := detect_fake_mode([n.meta.get("val") for n in self._values])
-        ):
+        mode = detect_fake_mode([node.meta.get("val") for node in self._values])
+        if mode and self._program._guards_code:
             self._symbols.require_guards(mode.shape_env)
         for node in graph.nodes:
             if node.op == "call_function":

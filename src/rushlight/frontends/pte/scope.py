@@ -16,6 +16,9 @@ from rushlight.formats.records import References, SymInt, Tensor
 from rushlight.ops import LOWERINGS
 from rushlight.ops.registry import lower
 
+# One lowering may serve an op and its twin that returns a little more, as a pool does its indices.
+_SPARE_RESULTS = 3
+
 
 class Scope:
     """The values of a method, or of one delegate call. Tensors that ops write in place become state."""
@@ -104,7 +107,7 @@ class Scope:
         operands = [self.get(position) for position in arguments]
         values = lower(name, operands, [self.dtype(position) for position in results])
         count = len(values) - len(mutated)
-        if values and (count < len(results) or (mutated and count > len(results))):
+        if values and not 0 <= count - len(results) <= (0 if mutated else _SPARE_RESULTS):
             raise FormatError(f"it is damaged: {name} has {len(results)} results")
         for position, value in zip(results, values, strict=False):
             self.set(position, value)

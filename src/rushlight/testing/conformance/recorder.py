@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import Error
-from rushlight.frontends.export import capture
+from rushlight.frontends.export import capture, with_flat_results
 from rushlight.frontends.export.exporter import write_pte
 from rushlight.frontends.export.tensors import to_numpy
 from rushlight.testing.conformance.flow import FLOW, TOLERANCE
@@ -36,7 +36,7 @@ class Recorder:
         name = f"{self.case}.{len(self.entries)}"
         model.eval()
         try:
-            program = capture(model, inputs, None, dynamic_shapes)
+            program = with_flat_results(capture(model, inputs, None, dynamic_shapes))
             calls = [_expect(model, inputs)]
             if dynamic_shapes:
                 calls.append(_expect(model, _largest(inputs, dynamic_shapes)))
