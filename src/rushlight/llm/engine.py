@@ -103,6 +103,9 @@ class Engine:
         while self._in_flight:
             with suppress(InputError):  # Nobody wants these steps' results, so nor their faults.
                 self._in_flight.popleft().result()
+        if not self.executable.state_is_whole:
+            self.cached = []
+            self.executable.reset()
 
     def prefill_chunk(self, prompt: Sequence[int]) -> bool:
         """Bring the cache one chunk nearer to `prompt`, unless only the last chunk is left."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,8 +18,14 @@ from rushlight.plan.storage import Storage, decode, encode
 from rushlight.runtime.calls import Fed, check_inputs
 from rushlight.runtime.commands import Copy, Launch, Reading
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.owned import OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
+
+_HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
+
+Readings = Mapping[int, tuple[Any, Reading]]
+"""For each buffer that a call reads back, its staging buffer and the reading of that."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,12 @@ class Executable:
     def __init__(self, gpu: Gpu, plan: Plan, weights: Weights) -> None:
         self.gpu = gpu
         self.plan = plan
+        self.state_is_whole = True
+        """False from an interruption that left some of the state written and some not, until `reset`."""
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
         self._read_on_device = _buffers_in_use(plan)
-        self._owned: list[Any] = []
-        self._free = weakref.finalize(self, gpu.abandon_buffers, self._owned)
-        self._free.atexit = False
-        # Not a bound method: a cycle would keep the buffers until the garbage collector came by.
-        self._create = partial(_create_owned, gpu, self._owned)
-        self._staging = Staging(gpu, self._create)
+        self._owned = OwnedBuffers(gpu)
+        self._staging = Staging(gpu, self._owned)
         try:
             self._load(weights)
         except BaseException:
@@ -59,14 +62,14 @@ class Executable:
             raise
 
     def _load(self, weights: Weights) -> None:
-        plan, gpu = self.plan, self.gpu
+        plan, gpu, create = self.plan, self.gpu, self._owned.create
         with gpu.in_use():
             gpu.reserve(plan.nbytes)
-            self.buffers = [self._create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
+            self.buffers = [create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
             symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
-            self._symbols = self._create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
+            self._symbols = create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
             flags = max((b.size for b in plan.buffers if b.role is Role.FAULT), default=0)
-            self._zeros = self._create(flags, "COPY_SRC") if flags else None
+            self._zeros = create(flags, "COPY_SRC") if flags else None
             pipelines = gpu.pipelines(plan.shaders)
             self._recorders = {
                 name: Recorder(m, self._bind(m, pipelines)) for name, m in plan.methods.items()
@@ -89,22 +92,22 @@ class Executable:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with self.gpu.in_use():
-            if not self._free.alive:
-                raise DeviceError("the program is closed; load it again")
+            self._require_open()
             yield
 
     def close(self) -> None:
-        self._free.detach()
-        self.gpu.destroy_buffers(self._owned)
+        self._owned.close()
         self._recorders = {}
 
     def reset(self) -> None:
         """Put the state back to its start."""
         with self.in_use():
+            self.state_is_whole = False
             for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
                 if buffer.role is Role.STATE:
                     start = self._initial[buffer.key]() if buffer.key else np.zeros(buffer.size, np.uint8)
                     self.gpu.upload(handle, start)
+            self.state_is_whole = True
 
     def poison_scratch(self) -> None:
         """Fill scratch memory with NaN, so that a test sees any read of what was never written."""
@@ -135,23 +138,16 @@ class Executable:
         if method.fault is not None:
             fetched[method.fault] = self.plan.buffers[method.fault].size
         with self.in_use():
+            if not self.state_is_whole:
+                raise DeviceError(_HALF_WRITTEN)
             wanted = frozenset([*read, *feed])
             recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
-            staging = {buffer: self._staging.take(self.buffers[buffer].size) for buffer in fetched}
             self._write_inputs(method, inputs, registers)
-            copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
-            copies += [
-                Copy(
-                    self.buffers[ports[source].buffer],
-                    self.buffers[method.inputs[target].buffer],
-                    sizes[source],
-                )
-                for source, target in feed.items()
+            feeds = [
+                Copy(self.buffers[ports[i].buffer], self.buffers[method.inputs[target].buffer], sizes[i])
+                for i, target in feed.items()
             ]
-            self._run(recording, copies, method.fault)
-            readings = {
-                b: (staging[b], self.gpu.commands.read(staging[b], size)) for b, size in fetched.items()
-            }
+            readings = self._run_and_read(recording, fetched, feeds, method.fault)
         return Pending(self, method, registers, recording, frozenset(read), readings)
 
     def _write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
@@ -163,25 +159,53 @@ class Executable:
         if method.symbols:
             self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
 
+    def _run_and_read(
+        self, recording: Recording, fetched: Mapping[int, int], feeds: list[Copy], fault: int | None
+    ) -> Readings:
+        """`fetched` says how many bytes to read of each buffer."""
+        staging: dict[int, Any] = {}
+        try:
+            for buffer in fetched:
+                staging[buffer] = self._staging.take(self.buffers[buffer].size)
+            copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
+            self._run(recording, copies + feeds, fault)
+            return {b: (staging[b], self.gpu.commands.read(staging[b], size)) for b, size in fetched.items()}
+        except BaseException:
+            self._staging.discard(staging.values())
+            raise
+
     def _run(self, recording: Recording, copies: list[Copy], fault: int | None) -> None:
         """The fault flags are cleared after they are copied out, even if Ctrl-C cuts the call short."""
         clear = [] if fault is None else [Copy(self._zeros, self.buffers[fault], self.buffers[fault].size)]
         try:
             for launches in recording.submissions[:-1]:
                 self.gpu.submit(launches, [])
+            self.gpu.submit(recording.submissions[-1], copies + clear)
         except KeyboardInterrupt:
+            has_state = any(buffer.role is Role.STATE for buffer in self.plan.buffers)
+            self.state_is_whole = len(recording.submissions) == 1 or not has_state
             self.gpu.submit([], clear)
             raise
-        self.gpu.submit(recording.submissions[-1], copies + clear)
 
-    def collect(self, staging: Any, reading: Reading) -> bytearray:
-        def check() -> bytearray | None:
+    def collect(self, readings: Readings) -> dict[int, bytearray]:
+        """Wait for the bytes of each buffer."""
+        try:
+            data = {b: self.gpu.wait(partial(self._poll, reading)) for b, (_, reading) in readings.items()}
+        except KeyboardInterrupt:
             with self.in_use():
-                return reading()
-
-        data = self.gpu.wait(check)
-        self._staging.give_back(staging)
+                self._staging.discard(staging for staging, _ in readings.values())
+            raise
+        for staging, _ in readings.values():
+            self._staging.give_back(staging)
         return data
+
+    def _poll(self, reading: Reading) -> bytearray | None:
+        self._require_open()
+        return reading()
+
+    def _require_open(self) -> None:
+        if self._owned.closed:
+            raise DeviceError("the program is closed; load it again")
 
 
 @dataclass
@@ -193,7 +217,7 @@ class Pending:
     registers: Sequence[int]
     recording: Recording
     wanted: frozenset[int]
-    readings: Mapping[int, tuple[Any, Reading]]
+    readings: Readings
 
     @property
     def run(self) -> Run:
@@ -206,7 +230,7 @@ class Pending:
 
     def result(self) -> list[Any]:
         """Wait for the outputs, once. Those that were not asked for are None."""
-        data = {buffer: self.executable.collect(*pair) for buffer, pair in self.readings.items()}
+        data = self.executable.collect(self.readings)
         if self.method.fault is not None:
             for message, raised in zip(
                 self.executable.plan.faults, memoryview(data[self.method.fault]).cast("i"), strict=False
@@ -214,21 +238,18 @@ class Pending:
                 if raised:
                     raise InputError(message)
         results: list[Any] = [None] * len(self.method.outputs)
+        used: set[int] = set()
         for position in self.wanted:
             port = self.method.outputs[position]
             if isinstance(port, Port):
                 shape = [self.registers[register] for register in port.shape]
-                results[position] = decode(
-                    data.get(port.buffer, bytearray()), port.storage, port.dtype, shape
-                )
+                result = decode(data.get(port.buffer, bytearray()), port.storage, port.dtype, shape)
+                # Equal outputs share a buffer, but the caller may change one of them.
+                results[position] = result.copy() if port.buffer in used else result
+                used.add(port.buffer)
             else:
                 results[position] = port.value
         return results
-
-
-def _create_owned(gpu: Gpu, owned: list[Any], size: int, usage: str) -> Any:
-    owned.append(gpu.create_buffer(size, usage))
-    return owned[-1]
 
 
 def _buffers_in_use(plan: Plan) -> set[int]:

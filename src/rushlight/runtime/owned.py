@@ -1,0 +1,30 @@
+"""The buffers that one program holds on a device."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from rushlight.runtime.gpu import Gpu
+
+
+class OwnedBuffers:
+    """They are freed together: by `close`, or when nothing refers to this."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.closed = False
+        self._gpu = gpu
+        self._buffers: list[Any] = []
+        weakref.finalize(self, gpu.abandon_buffers, self._buffers).atexit = False
+
+    def create(self, size: int, usage: str) -> Any:
+        self._buffers.append(self._gpu.create_buffer(size, usage))
+        return self._buffers[-1]
+
+    def destroy(self, buffer: Any) -> None:
+        self._buffers.remove(buffer)
+        self._gpu.destroy_buffers([buffer])
+
+    def close(self) -> None:
+        self.closed = True
+        self._gpu.destroy_buffers(self._buffers)
