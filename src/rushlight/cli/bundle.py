@@ -29,19 +29,18 @@ def bundle(
     from rushlight.api.bundle import bundle_plans
     from rushlight.api.load import read_model
     from rushlight.llm.bundle import bundle_llm
-    from rushlight.llm.source import read_source
+    from rushlight.llm.source import is_pte, read_source
 
-    if tokenizer is None and (Path(model).is_file() or model.endswith(".pte")):
+    if tokenizer is None and (Path(model).is_file() or is_pte(model)):
         if weights is not None or context is not None:
             raise rushlight.Error(
                 "--weights and --context are for a chat page, which needs --tokenizer for a .pte"
             )
         bundle_plans(read_model(model, data, kv_cache, precision).compile, output)
-    elif data:
-        raise rushlight.Error("--data is for a .pte without --tokenizer")
     else:
         source = read_source(
             model,
+            data=data,
             weights=weights,
             context=context,
             tokenizer=tokenizer,

@@ -18,7 +18,7 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
     if tokenizer is None:
         raise InputError("a chat page needs a tokenizer; name one with tokenizer= (--tokenizer)")
     template = tokenizer.template
-    request = source.reply_request({}) if template else source.defaults.request({})
+    request = source.reply_request({}) if template else source.request({})
     settings = {
         "name": source.name,
         "context": source.decoder(BASELINE).context,
