@@ -35,9 +35,8 @@ class Memory:
         op, storage = value.op, storage_for(value)
         size = self._size(value.shape, storage)
         if isinstance(op, Constant):
-            return self._keep(
-                (op.key, storage, size), Role.CONSTANT, size, partial(_encoded, op.read, storage)
-            )
+            identity = op.key, op.dtype, size
+            return self._keep(identity, Role.CONSTANT, size, partial(_encoded, op.read, storage))
         if isinstance(op, State):
             return self._keep(op, Role.STATE, size, op.initial and partial(_encoded, op.initial, storage))
         return self._keep(value, Role.INPUT, size, None)

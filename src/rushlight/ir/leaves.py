@@ -27,9 +27,10 @@ class Input(Primitive):
 
 @dataclass(frozen=True)
 class Constant(Primitive):
-    """Data that is read only when it is uploaded. Equal keys promise equal data, and share one buffer.
+    """Data that is read only when it is uploaded. Equal keys and types promise equal elements.
 
-    `read` gives the elements in row-major order, in any shape; for int4, the packed bytes.
+    `read` gives them in row-major order, in any shape; for int4, the packed bytes. The key of a constant
+    that is made from others must spell those out whole, since a key alone says nothing of type or shape.
     """
 
     key: str

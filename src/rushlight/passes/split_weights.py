@@ -6,7 +6,7 @@ from rushlight.core import expr
 from rushlight.ir.elementwise import apply, where
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.matmul import Linear
-from rushlight.ir.movement import Take, concat, take
+from rushlight.ir.movement import Take, checked_index, concat, take
 from rushlight.ir.views import reshape
 from rushlight.passes import weights
 
@@ -35,7 +35,7 @@ def _shards(weight: Value, binding_bytes: int) -> dict[int, Value]:
 
 
 def _take(table: Value, shards: dict[int, Value], positions: Value) -> Value:
-    positions = apply("checked_index", positions, table.shape[0])
+    positions = checked_index(positions, table.shape[0])
     spread = reshape(positions, positions.shape + (1,) * (table.rank - 1))
     result = None
     for start, shard in shards.items():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from rushlight.core import expr
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import Array, DType, promote
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Dequantize
@@ -46,13 +47,14 @@ def stack(weights: Sequence[Value]) -> Value:
     if isinstance(first.op, Dequantize):
         return first.op(*(stack(parts) for parts in zip(*(x.inputs for x in weights), strict=True)))
     parts = [_constant(x) for x in weights]
-    dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.bits)
+    dtype = reduce(promote, (part.dtype for part in parts))
 
     def read() -> Array:
-        return np.concatenate([part.read().reshape(-1) for part in parts])
+        arrays = [p.read() if p.dtype is dtype else p.read().astype(dtype.numpy) for p in parts]
+        return np.concatenate(arrays, axis=None)
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Constant("+".join(part.key for part in parts), shape, dtype, read)()
+    return Constant(repr(parts), shape, dtype, read)()
 
 
 def rows(weight: Value, start: int, stop: int) -> Value:
@@ -63,12 +65,12 @@ def rows(weight: Value, start: int, stop: int) -> Value:
     def read() -> Array:
         return whole.read().reshape(whole.shape[0], -1)[start:stop]
 
-    return Constant(f"{whole.key}[{start}:{stop}]", (stop - start, *whole.shape[1:]), whole.dtype, read)()
+    return Constant(f"{whole}[{start}:{stop}]", (stop - start, *whole.shape[1:]), whole.dtype, read)()
 
 
 def converted(weight: Value, dtype: DType) -> Value:
     whole = _constant(weight)
-    return Constant(f"{whole.key} as {dtype}", whole.shape, dtype, lambda: whole.read().astype(dtype.numpy))()
+    return Constant(f"{whole} as {dtype}", whole.shape, dtype, lambda: whole.read().astype(dtype.numpy))()
 
 
 def _constant(x: Value) -> Constant:
