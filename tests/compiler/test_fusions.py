@@ -1,5 +1,7 @@
 """Each fusion runs and matches the plain lowering at ragged sizes, and declines where it must."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -164,3 +166,21 @@ def test_rounded_rows_that_are_read_elsewhere_stay():
         return project(rounded, 1, n=K) + rounded
 
     assert dispatch_counts(graph_of(layer, (1, K)), randn(1, K)) == (2, 2)
+
+
+@pytest.mark.parametrize("first_is_rotated", [True, False])
+def test_a_later_layer_can_attend_to_an_earlier_layers_cache(first_is_rotated):
+    def build(trace):
+        q, k, v = (trace.input((1, 3, 2, 8), DType.F32) for _ in range(3))
+        rotate = partial(ir.rope, cos=ir.constant(randn(3, 8)), sin=ir.constant(randn(3, 8, seed=1)))
+        caches = [ir.State(name, (1, 5, 2, 8), DType.F32)() for name in "kv"]
+        q, k = rotate(q, interleaved=False) if first_is_rotated else q, rotate(k, interleaved=False)
+        first, *written = ir.cached_attention(q, k, v, *caches, 0)
+        seen = [ir.positions(cache, 1, 0, 3) for cache in written]
+        second = ir.attention(rotate(first, interleaved=False), *seen, causal_offset=0)
+        return trace.finish([second], dict(zip(caches, written, strict=True)))
+
+    routes = Loaded(ir.trace(build), open_device("cpu")).routes(
+        *(randn(1, 3, 2, 8, seed=s) for s in range(3))
+    )
+    assert ("append_heads" in routes) == first_is_rotated

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from rushlight.ir.attention import AppendHeads, Attention, Rope
-from rushlight.ir.graph import Graph, Node, Value, substitute
+from rushlight.ir.graph import Graph, Node, Value, ancestors, substitute
 from rushlight.ir.leaves import Constant
 from rushlight.ir.movement import Write
 from rushlight.ir.reductions import Norm
@@ -18,13 +18,25 @@ _RESULTS_AND_FAULT = 4
 def fuse_heads(graph: Graph, storage_buffers: int) -> Graph:
     uses = graph.use_counts()
     replacements: dict[Value, Value] = {}
-    for node in graph.nodes():
-        if isinstance(node.op, Attention):
-            q, keys, values = (layout(x)[0] for x in node.inputs[:3])
-            fused = _append_heads(q, keys, values, uses)
-            if fused and _bindings(fused) <= storage_buffers:
-                replacements.update(zip((q, keys, values), fused.outputs, strict=True))
+    places = {node: place for place, node in enumerate(graph.nodes())}
+    for node in places:
+        if not isinstance(node.op, Attention):
+            continue
+        q, keys, values = results = [layout(x)[0] for x in node.inputs[:3]]
+        if any(x in replacements for x in results) or _feed_one_another(results, places):
+            continue
+        fused = _append_heads(q, keys, values, uses)
+        if fused and _bindings(fused) <= storage_buffers:
+            replacements.update(zip(results, fused.outputs, strict=True))
     return substitute(graph, replacements)
+
+
+def _feed_one_another(results: list[Value], places: dict[Node, int]) -> bool:
+    """Whether one is computed from another, as the queries are in a layer that reuses an earlier cache."""
+    first = min(places[x.node] for x in results)
+    operands = [operand for x in results for operand in x.inputs]
+    needed = ancestors(operands, lambda node: node.inputs if places[node] > first else ())
+    return any(x.node in needed for x in results)
 
 
 def _append_heads(q: Value, keys: Value, values: Value, uses: Counter[Value]) -> Node | None:
@@ -33,7 +45,7 @@ def _append_heads(q: Value, keys: Value, values: Value, uses: Counter[Value]) ->
     (key_cache, k), (value_cache, v) = keys.inputs, values.inputs
     if not (isinstance(q.op, Rope) and q.op == k.op and q.inputs[1:] == k.inputs[1:]):
         return None
-    # Beyond attention and the state update, another reader might feed back into the step's operands.
+    # Beyond attention and the state update, another reader might tie two such steps into a cycle.
     if uses[q] != 1 or uses[k] != 1 or uses[keys] > 2 or uses[values] > 2:
         return None
     heads, gains, eps = [q.inputs[0], k.inputs[0]], [], None
