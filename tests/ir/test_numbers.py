@@ -37,3 +37,22 @@ def test_float64_arithmetic_is_announced_but_a_float64_constant_is_not(caplog):
 def test_an_op_is_refused_on_a_type_that_it_does_not_have(name, dtype):
     with pytest.raises(rushlight.Error, match=f"{name} is not defined for {dtype}"):
         graph_of(lambda x: ir.apply(name, *[ir.cast(x, dtype)] * 2), (3,))
+
+
+@pytest.mark.parametrize(
+    "move", [lambda y: ir.flip(y, 0), lambda y: ir.pad(y, [1], [0]), lambda y: ir.concat([y, y], 0)]
+)
+def test_a_half_is_rounded_before_a_step_even_if_it_was_moved(device, move):
+    graph = graph_of(lambda x: ir.apply("floor", move(ir.cast(x, DType.F16) * 0.9999)), (2,))
+    Loaded(graph, device).check(np.array([1, 3], np.float32))
+
+
+def test_halves_that_are_equal_once_rounded_tie(device):
+    def choices(x):
+        halves = ir.cast(x, DType.F16) + 1024
+        return [
+            ir.reduce("argmax", halves, [0]),
+            ir.argsort(ir.cast(x, DType.F16) + 1025, 0, descending=True),
+        ]
+
+    Loaded(graph_of(choices, (2,)), device).check(np.array([0.125, 0.25], np.float32))

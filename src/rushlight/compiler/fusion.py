@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rushlight.compiler.in_place import is_given
 from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
-from rushlight.ir.elementwise import Map, is_map
+from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.matmul import Dequantize
 from rushlight.ir.movement import Concat, Pad, Take
@@ -103,10 +103,9 @@ def _store_shared_work(
 
 
 def _is_worth_storing(value: Value, accesses: set[_Access], cone: _Cone) -> bool:
-    widens = is_map(value, "cast") and value.dtype.bits >= value.inputs[0].dtype.bits
     reads = cone.buffers - {_FAULT}
     is_index_maths = len(cone.nodes) <= _MOST_RECOMPUTED and (not reads or _is_input_index(value, reads))
-    if not isinstance(value.op, Map | Take | Pad | Concat) or widens or is_index_maths:
+    if not isinstance(value.op, Map | Take | Pad | Concat) or is_widening(value) or is_index_maths:
         return False
     if len(accesses) != 1:
         return True

@@ -15,7 +15,7 @@ from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
 from rushlight.ir.leaves import as_number, full, is_empty
 from rushlight.ir.scalar_ops import ROUNDINGS, SCALAR_OPS, Typing
 from rushlight.ir.tracing import require_le
-from rushlight.ir.views import broadcast_shapes, broadcast_to
+from rushlight.ir.views import View, broadcast_shapes, broadcast_to
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,14 @@ class Map(Primitive):
 
 def is_map(x: Value, name: str) -> bool:
     return isinstance(x.op, Map) and x.op.name == name
+
+
+def is_widening(x: Value) -> bool:
+    """Whether `x` is a cast to a type that is no narrower, in its kind or its bits."""
+    if not is_map(x, "cast"):
+        return False
+    source = x.inputs[0].dtype
+    return x.dtype.bits >= source.bits and promote(source, x.dtype) is x.dtype
 
 
 def result_type(*operands: Operand) -> DType:
@@ -63,8 +71,11 @@ def cast(x: Operand, dtype: DType) -> Value:
 
 def rounded(x: Value) -> Value:
     """`x` with no more precision or range than its type, for a use in which the last bit decides a step."""
-    has_excess = x.dtype.is_float and x.dtype.bits < 32 and isinstance(x.op, Map) and x.op.name != "cast"
-    return Map("cast", x.dtype)(x) if has_excess else x
+    source = x
+    while isinstance(source.op, View):
+        source = source.inputs[0]
+    is_computed = source.op.inlines and bool(source.inputs) and not is_map(source, "cast")
+    return Map("cast", x.dtype)(x) if is_computed and x.dtype.is_float and x.dtype.bits < 32 else x
 
 
 def widen(x: Operand) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import ShapeError
-from rushlight.ir.elementwise import apply, cast
+from rushlight.ir.elementwise import apply, cast, rounded
 from rushlight.ir.graph import Live, Primitive, Type, Value
 from rushlight.ir.leaves import full
 from rushlight.ir.tracing import require_le
@@ -94,6 +94,7 @@ def reduce(name: str, x: Value, axes: Sequence[int], *, keep: bool = False) -> V
         require_le(1, length, f"cannot take the {name} over an empty axis")
     if rows == 0 or length == 0:
         return full(shape, int(name == "prod"), DType.I64 if name.startswith("arg") else x.dtype)
+    x = rounded(x) if name.startswith("arg") else x
     result = Reduce(name)(cast(reshape(permute(x, kept + reduced), (rows, length)), working_type(x.dtype)))
     return reshape(result if name.startswith("arg") else cast(result, x.dtype), shape)
 

@@ -11,7 +11,7 @@ import numpy as np
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.expr import Shape, Size
-from rushlight.ir.elementwise import apply, cast, where
+from rushlight.ir.elementwise import apply, cast, rounded, where
 from rushlight.ir.graph import Live, Primitive, Type, Value
 from rushlight.ir.leaves import full, is_empty
 from rushlight.ir.movement import Pad, coordinate, take
@@ -92,7 +92,7 @@ def scan(combine: str, x: Value, axis: int) -> Value:
 
 def argsort(x: Value, axis: int, *, descending: bool = False, count: Size | None = None) -> Value:
     """The positions along an axis, in a stable order of their elements; all of them, or the first `count`."""
-    last = move_axis(x, axis, -1)
+    last = move_axis(rounded(x), axis, -1)
     rows = as_rows(cast(last, working_type(x.dtype)))
     count = rows.shape[1] if count is None else count
     require_le(0, count, "cannot pick {right} elements")

@@ -17,7 +17,7 @@ import jinja2
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Expr, Shape, Size
-from rushlight.ir.elementwise import is_map
+from rushlight.ir.elementwise import is_widening
 from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.views import View, dense_strides, layout
 from rushlight.kernels import prelude, scalars
@@ -95,7 +95,7 @@ class Kernel:
     def half_reader(self, name: str, value: Value, *, tile: Sequence[Step]) -> None:
         """A reader of runs of 8 that gives them as f16, packed into a `vec4u`."""
         base, view = layout(value)
-        while is_map(base, "cast") and base.dtype.bits >= base.inputs[0].dtype.bits:
+        while is_widening(base):
             base, view = layout(view.rebuild(base.inputs[0])[0])
         aligned = all(expr.divides(8, size) for size in (view.offset, view.shape[-1], *view.strides[:-1]))
         if (

@@ -206,10 +206,13 @@ class Body:
         along, name = coordinates[op.axis], next(self._names)
         self.lines.append(f"var {name} = {scalars.literal(0, value.dtype)};")
         for part in value.inputs:
-            size, shifted = part.shape[op.axis], self.let(self.size(along))
-            with self._block(f"if (u32({shifted}) < u32({self.size(size)}))"):
-                coordinates[op.axis] = expr.index(shifted, size)
-                self.lines.append(f"{name} = {self._at(part, coordinates)};")
+            size = part.shape[op.axis]
+            # A constant position beyond a part would fail validation, even in a branch that is never taken.
+            if isinstance(along, Expr) or 0 <= along < expr.upper(size):
+                shifted = self.let(self.size(along))
+                with self._block(f"if (u32({shifted}) < u32({self.size(size)}))"):
+                    coordinates[op.axis] = expr.index(shifted, size) if isinstance(along, Expr) else along
+                    self.lines.append(f"{name} = {self._at(part, coordinates)};")
             along = along - size
         return name
 

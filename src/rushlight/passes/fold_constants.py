@@ -8,7 +8,7 @@ from functools import partial
 
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
-from rushlight.ir.elementwise import Map, is_map
+from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant, Fill, as_number, constant, full
 from rushlight.ir.movement import Concat, Pad
@@ -44,7 +44,7 @@ def fold_constants(graph: Graph) -> Graph:
         fits = _bits(value) <= sum(_bits(x) for x in sources if uses[x] == 1)
         if isinstance(value.op, View):  # Reordered, a convolution's weight is read in wide loads.
             is_gain = fits and not value.op.is_dense and value.numel == value.inputs[0].numel
-        elif not value.inputs or _only_widens(value):
+        elif not value.inputs or is_widening(value):
             is_gain = False
         elif not (is_gain := fits or _bits(value) <= _SPARE_BITS):
             continue
@@ -86,10 +86,6 @@ def _is_foldable(value: Value) -> bool:
     else:
         is_plain = isinstance(value.op, Constant | Fill | View | Pad | Concat) and value.dtype is not DType.I4
     return is_plain and is_static(value) and expr.upper(value.numel) <= _MOST_ELEMENTS
-
-
-def _only_widens(value: Value) -> bool:
-    return is_map(value, "cast") and value.dtype.bits >= value.inputs[0].dtype.bits
 
 
 def _bits(value: Value) -> int:

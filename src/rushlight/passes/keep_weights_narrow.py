@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rushlight.ir.elementwise import cast, is_map
+from rushlight.ir.elementwise import cast, is_widening
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Linear
@@ -23,7 +23,6 @@ def keep_weights_narrow(graph: Graph) -> Graph:
 
 def _before_widening(x: Value) -> Value | None:
     base, view = layout(x)
-    if not is_map(base, "cast") or not isinstance((stored := base.inputs[0]).op, Constant):
+    if not is_widening(base) or not isinstance((stored := base.inputs[0]).op, Constant):
         return None
-    widens = stored.dtype.is_float and base.dtype.is_float and stored.dtype.bits < base.dtype.bits
-    return view.rebuild(stored)[0] if widens else None
+    return view.rebuild(stored)[0] if stored.dtype.is_float else None

@@ -6,7 +6,7 @@ import math
 
 from rushlight.core import expr
 from rushlight.core.dtypes import Array
-from rushlight.ir.elementwise import Map, is_map
+from rushlight.ir.elementwise import Map, is_map, is_widening
 from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.leaves import Constant, Fill, Iota, as_number
 from rushlight.ir.movement import Concat, Pad
@@ -46,7 +46,7 @@ def may_hide_a_row(mask: Value) -> bool:
 
 
 def _may_be_infinite(x: Value) -> bool:
-    if isinstance(x.op, View) or (is_map(x, "cast") and x.dtype.bits > x.inputs[0].dtype.bits):
+    if isinstance(x.op, View) or is_widening(x):
         return _may_be_infinite(x.inputs[0])
     if is_map(x, "where"):
         return any(map(_may_be_infinite, x.inputs[1:]))
