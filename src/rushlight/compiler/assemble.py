@@ -13,8 +13,8 @@ from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir.elementwise import is_map
-from rushlight.ir.graph import Graph, Value
-from rushlight.ir.leaves import Fill, State
+from rushlight.ir.graph import Graph, Number, Value
+from rushlight.ir.leaves import State, as_number
 from rushlight.ir.movement import Take
 from rushlight.ir.views import unreshaped
 from rushlight.kernels.task import FAULT, Launch, Stored
@@ -22,6 +22,9 @@ from rushlight.plan import schema
 from rushlight.plan.integers import Assembler
 from rushlight.plan.profile import Profile
 from rushlight.plan.validate import validate
+
+# Stands for the state among the positions of the outputs that a step serves.
+_STATE = -1
 
 
 def compile_graphs(graphs: Mapping[str, Graph], profile: Profile) -> tuple[schema.Plan, schema.Weights]:
@@ -94,17 +97,17 @@ class _MethodAssembler:
 
     def _serves(self, lowered: Sequence[Lowered]) -> list[tuple[int, ...] | None]:
         """Backward liveness from each output and from the state: what lets a call skip steps."""
-        needs: defaultdict[Value, set[int | None]] = defaultdict(set)
+        needs: defaultdict[Value, set[int]] = defaultdict(set)
         for position, value in self._outputs.items():
             needs[unreshaped(value)].add(position)
         serves = []
         for step in reversed(lowered):
             served = set().union(*(needs[x] for x in step.writes))
             if any(isinstance(owner(x).op, State) for x in step.writes):
-                served.add(None)
+                served.add(_STATE)
             for value in step.reads:
                 needs[value] |= served
-            serves.append(None if None in served else tuple(sorted(filter(lambda i: i is not None, served))))
+            serves.append(None if _STATE in served else tuple(sorted(served)))
         return serves[::-1]
 
     def _step(self, step: Lowered, serves: tuple[int, ...] | None, readers: Counter[Value]) -> schema.Step:
@@ -172,10 +175,11 @@ def _index_limits(graph: Graph) -> dict[Value, int]:
     """The values whose every element indexes a table, each with the shortest such table's length."""
     limits: dict[Value, int] = {}
     for node in graph.nodes():
+        length: Size | Number | None
         if isinstance(node.op, Take):
             positions, length = node.inputs[1], node.inputs[0].shape[0]
-        elif is_map(node.outputs[0], "checked_index") and isinstance(size := node.inputs[1].op, Fill):
-            positions, length = node.inputs[0], size.value  # type: ignore[assignment]
+        elif is_map(node.outputs[0], "checked_index"):
+            positions, length = node.inputs[0], as_number(node.inputs[1])
         else:
             continue
         if isinstance(length, int):

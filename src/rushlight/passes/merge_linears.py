@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
+from rushlight.core.expr import Size
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant
@@ -32,10 +33,10 @@ def merge_linears(graph: Graph, binding_bytes: int) -> Graph:
         if all(product in biased for product in products):
             results = [biased[product][0] for product in products]
             merged = merged + weights.stack([biased[product][1] for product in products])
-        start = 0
+        start: Size = 0
         for product, result in zip(products, results, strict=True):
             replacements[result] = reshape(narrow(merged, 1, start, product.shape[1]), result.shape)
-            start += product.shape[1]  # type: ignore[assignment]
+            start += product.shape[1]
     return substitute(graph, replacements)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from rushlight.core import expr
 from rushlight.kernels.attention.heads import Heads
@@ -39,15 +41,15 @@ def prefill(heads: Heads) -> Route | Declined:
     profile = heads.task.profile
     for tile in TILES:
         if tile.threads <= profile.invocations and tile.nbytes(heads) <= profile.workgroup_bytes:
-            return Route(NAME, lambda: [_launch(heads, tile)])  # noqa: B023
+            return Route(NAME, partial(_launches, heads, tile))
     return Declined(NAME, "a head is too wide for the device's workgroup memory")
 
 
-def _launch(heads: Heads, tile: Tile) -> Launch:
+def _launches(heads: Heads, tile: Tile) -> Iterator[Launch]:
     kernel = heads.kernel("attention_tiled", value_tile=4 * tile.lanes)
     kernel.writer("store", run=4, tile=(1, None, 1, 4 * tile.lanes))
     tiles = expr.ceildiv(heads.queries * heads.sharing, tile.rows)
-    return kernel.launch(
+    yield kernel.launch(
         "attention_tiled",
         threads=tile.threads,
         groups=heads.batch * heads.key_heads * tiles,
