@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from rushlight.core.errors import FormatError, InputError
+from rushlight.core.errors import Error, FormatError, InputError
 
 File: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -19,7 +19,16 @@ _SMALLEST_MAPPED = 32 << 20
 
 
 def describe(file: File) -> str:
-    return os.fspath(file) if isinstance(file, str | os.PathLike) else "the given bytes"
+    return os.fspath(file) if isinstance(file, str | os.PathLike) else f"the given {type(file).__name__}"
+
+
+@contextmanager
+def blaming(file: File) -> Iterator[None]:
+    """Name the file, folder or model in any error that loading it raises."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"cannot load {describe(file)}: {error}") from error.__cause__
 
 
 def contents(file: File) -> memoryview:
@@ -51,11 +60,11 @@ def _whole(data: bytes) -> memoryview:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
-    draft = path.parent / f".{uuid.uuid4().hex}.partial"
+def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. A caller that names the draft must have it to itself."""
+    draft = draft or path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        with draft.open("xb") as stream:
+        with draft.open("wb") as stream:
             yield stream
         draft.replace(path)
     except OSError as error:

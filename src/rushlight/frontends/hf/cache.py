@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rushlight.core.dtypes import Array
-from rushlight.core.errors import FormatError
+from rushlight.core.errors import FormatError, InputError
+from rushlight.formats.files import replacing
 from rushlight.frontends.hf.cache_file import CacheFile, write_cache_file
 
 _WHOLE, _PARTIAL, _LOCK = ".rushlight-weights", ".rushlight-partial", ".rushlight-lock"
@@ -50,7 +51,7 @@ def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFil
     path = cache_folder() / (_digest(f"{model} {weights}") + _WHOLE)
     try:
         return _open_if_current(path, about) or _fill(path, about, make)
-    except (OSError, NotImplementedError) as error:
+    except (OSError, InputError, NotImplementedError) as error:
         logging.getLogger("rushlight").warning(
             "rushlight: quantised weights cannot be cached (%s); set RUSHLIGHT_CACHE to another folder", error
         )
@@ -108,15 +109,10 @@ def _fill(path: Path, about: Mapping[str, str], make: Arrays) -> CacheFile:
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(_PARTIAL)
     with FileLock(path.with_suffix(_LOCK)):
         if finished_meanwhile := _open_if_current(path, about):
             return finished_meanwhile
-        try:
-            with partial.open("wb") as file:
-                write_cache_file(file, about, make())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path, path.with_suffix(_PARTIAL)) as file:
+            write_cache_file(file, about, make())
         with path.open("rb") as file:
             return CacheFile(file)

@@ -70,12 +70,7 @@ def _untied_if_head_differs(config: Config, shards: Shards) -> Config:
 
 
 def _fingerprint(config: Config, shards: Shards) -> str:
-    # A copy can keep a file's modification time, but not its change time.
-    files = [
-        (str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
-        for p in map(Path.resolve, shards.paths)
-    ]
-    return hashlib.sha256(ascii((quantize.METHOD, config.tied, files)).encode()).hexdigest()
+    return hashlib.sha256(ascii((quantize.METHOD, config.tied, shards.stamps)).encode()).hexdigest()
 
 
 def _floats(shards: Shards, part: Part) -> Array:

@@ -23,9 +23,11 @@ _BLOCK_ELEMENTS = 1 << 18
 
 class Shards:
     def __init__(self, repository: Repository) -> None:
-        self.paths = _find_shards(repository)
+        paths = _find_shards(repository)
+        self.stamps = [_stamp(path.resolve()) for path in paths]
+        """Taken before the files are opened, so that a change while they are read is seen the next time."""
         self._tensors: dict[str, Any] = {}
-        for path in self.paths:
+        for path in paths:
             try:
                 file = safe_open(path, "numpy")
             except (SafetensorError, OSError) as error:
@@ -92,6 +94,12 @@ def _find_shards(repository: Repository) -> list[Path]:
     if missing := [file for file, path in found.items() if path is None]:
         raise repository.lacks(f"the shard {_some(missing)} is missing", "download it again")
     return [path for path in found.values() if path]
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int]:
+    """A copy can keep a file's modification time, but not its change time."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _some(names: list[str]) -> str:
