@@ -126,6 +126,15 @@ def test_sampling_and_stop_strings_reach_the_model(client, llm):
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (whole[: whole.index(stop)], "stop")
 
 
+def test_template_variables_reach_the_model(client):
+    def prompt_tokens(**variables):
+        extra = {"chat_template_kwargs": variables}
+        reply = client.chat.completions.create(model="any", messages=HELLO, max_tokens=1, extra_body=extra)
+        return reply.usage.prompt_tokens
+
+    assert prompt_tokens(bos_token="") == prompt_tokens() - 1
+
+
 def test_what_clients_send_by_habit_is_accepted(client, llm):
     plain = [{"role": "system", "content": "a\nb"}, {"role": "assistant", "content": "c"}, *HELLO]
     parts = [{"type": "text", "text": text} for text in "ab"]

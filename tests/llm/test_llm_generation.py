@@ -12,8 +12,10 @@ from rushlight.llm import decoder
 from rushlight.llm.bench import random_engine
 from rushlight.llm.decoder import In
 from rushlight.llm.sampling import Sampling
+from rushlight.llm.template import ChatTemplate
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint
 from tests.support.cli import cli
+from tests.support.interrupts import interrupt_submission
 from tests.support.llama_export import export_llama
 
 CONTEXT, CHUNK = 64, 8
@@ -164,6 +166,36 @@ def test_a_stop_string_ends_the_text_before_it(llm):
     assert (completion.text, completion.finish_reason) == (text[: text.index(stop)], "stop")
 
 
+def test_a_stop_string_may_name_a_special_token(tmp_path, device):
+    tensors = random_tensors()
+    tensors[HEAD][:] = 0  # Every token ties, so the first is chosen: <pad>.
+    with load(write_checkpoint(tmp_path, tensors=tensors), device) as padding:
+        assert padding.generate("Hi", max_tokens=2, stop="<turn>").tokens == [0, 0]
+        completion = padding.generate("Hi", max_tokens=2, stop="<pad>")
+        assert (completion.tokens, completion.finish_reason) == ([], "stop")
+
+
+def test_variables_reach_the_chat_template(llm, monkeypatch):
+    template = ChatTemplate("{{ messages[0].content }}{{ 'abc' if enable_thinking is false }}", {})
+    monkeypatch.setattr(llm._source.tokenizer, "template", template)
+    messages, quiet = [{"role": "user", "content": "Hi"}], {"enable_thinking": False}
+    assert llm.chat(messages, max_tokens=0).prompt_tokens == 2
+    assert llm.chat(messages, max_tokens=0, chat_template_kwargs=quiet).prompt_tokens == 5
+    assert llm.stream(messages, chat_template_kwargs=quiet).completion.prompt_tokens == 5
+    for given, variables in ((messages, {"messages": []}), (messages, "quiet"), ("Hi", quiet)):
+        with pytest.raises(rushlight.Error, match="chat_template_kwargs"):
+            llm.stream(given, chat_template_kwargs=variables)
+
+
+def test_ctrl_c_between_a_steps_submissions_harms_no_later_call(llm, monkeypatch):
+    expected, gpu = llm.generate(PROMPT, max_tokens=6), llm._engine.executable.gpu
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gpu, "flops_per_submission", 0)
+        interrupt_submission(patch, gpu, 3)
+        llm.generate([*PROMPT[:15], 3, 4, 5])
+    assert llm.generate(PROMPT, max_tokens=6) == expected
+
+
 def test_the_models_own_stop_ids_and_defaults_apply_until_overridden(llm, tmp_path, device):
     own = {"temperature": 2.0, "top_k": 9, "repetition_penalty": 1.2}
     drawn = llm.generate(PROMPT, max_tokens=5, seed=1, **own).tokens
@@ -221,6 +253,7 @@ def test_a_pte_generates_in_chunks_within_its_exported_context(device):
     with rushlight.LLM(export.path, kv_cache="f32", device=device) as llm:
         np.testing.assert_allclose(llm.logits(call.tokens[0]), call.expected[0], atol=1e-4)
         assert llm.generate(PROMPT, max_tokens=4).tokens == stepwise(llm, PROMPT, 4)
+        assert llm.generate(PROMPT).tokens[-1:] == stepwise(llm, PROMPT, 12)[-1:]
         assert (llm.context, llm._source.defaults.stop_ids) == (32, {2})
     with pytest.raises(rushlight.Error, match="exported with a context of 32"):
         rushlight.LLM(export.path, context=33, device=device)

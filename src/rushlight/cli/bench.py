@@ -27,6 +27,7 @@ def bench(
     top_p: Annotated[
         float | None, typer.Option(metavar="P", help="Sample, instead of choosing greedily.")
     ] = None,
+    data: options.Data = None,
     weights: options.Weights = None,
     context: options.Context = None,
     kv_cache: options.KvCache = "f16",
@@ -39,14 +40,21 @@ def bench(
     from rushlight.api.device import gpu_of
     from rushlight.llm import bench as measure
     from rushlight.llm.sampling import Sampling
+    from rushlight.llm.source import is_pte
 
     sampling = Sampling() if top_p is None else Sampling(temperature=1.0, top_p=top_p)
     with rushlight.Device(adapter, profile=profile, library=library) as device:
         usual = measure.SOFTWARE_WORKLOAD if gpu_of(device).adapter.is_software else measure.GPU_WORKLOAD
-        if context is None and (prefill or decode) and not model.endswith(".pte"):
+        if context is None and (prefill or decode) and not is_pte(model):
             context = max([*(prefill or []), *(depth + (tokens or usual.tokens) for depth in decode or [])])
         engine = measure.open_engine(
-            model, context=context, weights=weights, device=device, kv_cache=kv_cache, precision=precision
+            model,
+            data=data,
+            context=context,
+            weights=weights,
+            device=device,
+            kv_cache=kv_cache,
+            precision=precision,
         )
         usual = usual.within(engine.decoder.context)
         tokens, repeats = tokens or usual.tokens, repeats or usual.repeats

@@ -32,6 +32,7 @@ def chat(
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    data: options.Data = None,
     tokenizer: options.Tokenizer = None,
     weights: options.Weights = None,
     context: options.Context = None,

@@ -26,6 +26,7 @@ def generate(
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    data: options.Data = None,
     tokenizer: options.Tokenizer = None,
     weights: options.Weights = None,
     context: options.Context = None,

@@ -11,7 +11,7 @@ import rushlight
 if TYPE_CHECKING:
     from rushlight.llm.defaults import Options
 
-_LOADING = ("tokenizer", "weights", "context", "kv_cache", "precision")
+_LOADING = ("data", "tokenizer", "weights", "context", "kv_cache", "precision")
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import rushlight
 from rushlight.cli import options
+from rushlight.core.errors import InputError
 
 _MODEL = "A .pte or a bundle; a Hugging Face name or folder; or, for random weights, llama-3.2-1b."
 
@@ -33,13 +34,24 @@ def profile(
     library: options.Library = None,
 ) -> None:
     """Show the GPU time, bytes a second and FLOP a second of each kernel in one call."""
-    from rushlight.api.load import is_bundle
     from rushlight.cli import timings
+    from rushlight.llm.source import is_pte
+    from rushlight.plan.bundle.manifest import MANIFEST
 
+    is_program = is_pte(model) or Path(model).is_file() or Path(model, MANIFEST).is_file()
+    if is_program and (weights, tokens, position) != (None, 1, 0):
+        raise InputError("--weights, --tokens and --position are for a checkpoint; give a program INPUTS.npz")
+    if not is_program and (inputs, method) != (None, "forward"):
+        raise InputError("INPUTS.npz and --method are for a program; give a checkpoint --tokens")
     with rushlight.Device(adapter, profile=profile, library=library) as device:
-        settings = {"device": device, "kv_cache": kv_cache, "precision": precision}
-        if model.endswith(".pte") or Path(model).is_file() or is_bundle(model):
-            timed = timings.of_program(rushlight.load(model, data=data, **settings), method, inputs)
+        settings: dict[str, Any] = {
+            "data": data,
+            "device": device,
+            "kv_cache": kv_cache,
+            "precision": precision,
+        }
+        if is_program:
+            timed = timings.of_program(rushlight.load(model, **settings), method, inputs)
         else:
             timed = timings.of_checkpoint(model, tokens, position, weights=weights, **settings)
         print(f"{model} on {device.name}", *timings.table(timed), sep="\n")

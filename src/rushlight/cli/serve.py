@@ -26,6 +26,7 @@ def serve(
     ] = None,
     max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="The most requests that may wait.")] = 64,
     max_body: Annotated[int, typer.Option(metavar="BYTES", min=1, help="The largest request.")] = 2 << 20,
+    data: options.Data = None,
     tokenizer: options.Tokenizer = None,
     weights: options.Weights = None,
     context: options.Context = None,

@@ -6,42 +6,37 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import rushlight
-from rushlight.api.arrays import to_array
 from rushlight.cli.arrays import read_arrays
 from rushlight.core.errors import InputError
 from rushlight.formats.files import replacing
 from rushlight.llm.bench import open_engine, random_prompt
 from rushlight.llm.decoder import METHOD, In, Out
+from rushlight.runtime.executor import Pending
 from rushlight.runtime.timing import Timing, time_call
 
 
 def of_program(program: rushlight.Program, method: str, inputs: Path | None) -> list[Timing]:
-    program.load_method(method)
-    ports = program._executable.plan.methods[method].inputs
-    if inputs is None:
-        return time_call(program._executable, method, [np.zeros(p.largest, p.dtype.numpy) for p in ports])
-    if len(given := read_arrays(inputs)) != len(ports):
-        raise InputError(f"{method} takes {len(ports)} inputs, but {inputs} holds {len(given)}")
-    arrays = [to_array(x, port.dtype, i) for i, (x, port) in enumerate(zip(given, ports, strict=True))]
-    return time_call(program._executable, method, arrays)
+    loaded, ports = program.load_method(method), program._executable.plan.methods[method].inputs
+    loaded.execute(read_arrays(inputs) if inputs else [np.zeros(p.largest, p.dtype.numpy) for p in ports])
+    return time_call(cast("Pending", loaded._latest))
 
 
-def of_checkpoint(
-    model: str, tokens: int, position: int, *, weights: str | None, **settings: Any
-) -> list[Timing]:
+def of_checkpoint(model: str, tokens: int, position: int, **settings: Any) -> list[Timing]:
     """One greedy step on `tokens` tokens, after `position` cached ones."""
-    engine = open_engine(model, context=position + tokens, weights=weights, **settings)
+    engine = open_engine(model, context=position + tokens, **settings)
     if tokens > engine.decoder.chunk:
         raise InputError(f"one call takes at most {engine.decoder.chunk} tokens; lower --tokens")
     ports = engine.executable.plan.methods[METHOD].inputs
     inputs = [np.array([random_prompt(engine, tokens)]), np.array([position])]
     inputs += [np.ones(port.largest, port.dtype.numpy) for port in ports[In.SETTINGS :]]
-    return time_call(engine.executable, METHOD, inputs, [Out.GREEDY])
+    call = engine.executable.submit(METHOD, inputs, [Out.GREEDY])
+    call.result()
+    return time_call(call)
 
 
 def table(timings: Sequence[Timing]) -> Iterator[str]:

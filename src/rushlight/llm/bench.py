@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ import numpy as np
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import float_type
+from rushlight.core.errors import InputError
+from rushlight.formats.files import File
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
@@ -51,11 +53,13 @@ def has_random_weights(model: str) -> bool:
     return model in SHAPES and not Path(model).exists()
 
 
-def open_engine(model: str, *, weights: str | None, **settings: Any) -> Engine:
+def open_engine(model: str, *, data: Sequence[File] | None, weights: str | None, **settings: Any) -> Engine:
     """Whatever `LLM` loads, or a name in `SHAPES`."""
     if has_random_weights(model):
+        if data:
+            raise InputError("random weights need no data; leave --data out")
         return random_engine(SHAPES[model], weights=weights or "int4", **settings)
-    return LLM(model, weights=weights, **settings)._engine
+    return LLM(model, data=data, weights=weights, **settings)._engine
 
 
 def random_engine(

@@ -17,9 +17,10 @@ from rushlight.llm.text import Detokenizer
 from rushlight.llm.turns import Turns
 
 if TYPE_CHECKING:
+    from rushlight.formats.files import File
     from rushlight.llm.defaults import Options
     from rushlight.llm.source import Name
-    from rushlight.llm.template import Messages
+    from rushlight.llm.template import Messages, Variables
     from rushlight.llm.tokenizer import Tokenizer
     from rushlight.runtime.executor import Run
 
@@ -31,6 +32,7 @@ class LLM:
 
     Args:
         model: a Hugging Face name, a checkpoint's folder, or a `.pte` from ExecuTorch's LLM exporter.
+        data: the `.ptd` files that hold a `.pte`'s external weights.
         weights: "int4", "int8", "f16" or "f32". By default int8, and int4 from a billion parameters.
         context: how many tokens the KV cache holds. By default the model's own limit, up to 4,096.
         device: by default, one shared device on the best adapter.
@@ -52,6 +54,7 @@ class LLM:
         self,
         model: Name,
         *,
+        data: File | Sequence[File] | None = None,
         weights: str | None = None,
         context: int | None = None,
         device: Device | None = None,
@@ -66,6 +69,7 @@ class LLM:
 
         self._source = read_source(
             model,
+            data=data,
             weights=weights,
             context=context,
             tokenizer=tokenizer,
@@ -89,19 +93,32 @@ class LLM:
         """Its `dispatches` are what the latest step really ran, each with `kernel` and `route`."""
         return self._engine.last_run
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """The assistant's reply to a list of `{"role": ..., "content": ...}`."""
-        return _finish(self._reply(messages, options))
+    def chat(
+        self, messages: Messages, *, chat_template_kwargs: Variables | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        """The assistant's reply to a list of `{"role": ..., "content": ...}`.
+
+        `chat_template_kwargs` are further variables for the model's template, such as `enable_thinking`.
+        """
+        return _finish(self._reply(messages, chat_template_kwargs, options))
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continue a text or token ids, with no chat template. Without a tokenizer, `.text` is empty."""
         return _finish(self._continuation(prompt, options))
 
-    def stream(self, messages_or_prompt: Messages | Prompt, **options: Unpack[Options]) -> Stream:
+    def stream(
+        self,
+        messages_or_prompt: Messages | Prompt,
+        *,
+        chat_template_kwargs: Variables | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
         """As `chat` or `generate`, but giving the text in pieces. The arguments are checked at once."""
         given: Any = messages_or_prompt
         if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            return self._reply(given, options)
+            return self._reply(given, chat_template_kwargs, options)
+        if chat_template_kwargs is not None:
+            raise InputError("a plain prompt has no chat template; leave chat_template_kwargs out")
         return self._continuation(given, options)
 
     def logits(self, ids: Sequence[int] | Array) -> Array:
@@ -129,14 +146,14 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reply(self, messages: Messages, options: Options) -> Stream:
+    def _reply(self, messages: Messages, variables: Variables | None, options: Options) -> Stream:
         tokenizer, request = self._tokenizer(), self._source.reply_request(options)
-        prompt = tokenizer.encode_chat(messages)
+        prompt = tokenizer.encode_chat(messages, variables)
         self._engine.check_prompt(prompt)
         return Stream(self._engine, self._turns, prompt, request, Detokenizer(tokenizer.decode, []))
 
     def _continuation(self, prompt: Prompt, options: Options) -> Stream:
-        request = self._source.defaults.request(options)
+        request = self._source.request(options)
         ids = self._tokenizer().encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
         self._engine.check_prompt(ids)
         has_text = self._source.tokenizer is not None or request.stop_strings

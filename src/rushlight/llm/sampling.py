@@ -21,8 +21,8 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        check_number("repetition_penalty", self.repetition_penalty, 1e-3, 1e3)
-        check_number("temperature", self.temperature, 0, 1e6)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("temperature", self.temperature, 0, 10**6)
         check_number("top_k", self.top_k, 0, whole=True)
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
@@ -40,5 +40,5 @@ def check_number(
 ) -> None:
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not is_number or not low <= value <= high:  # type: ignore[operator]
-        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise InputError(f"{name} must be {'an integer' if whole else 'a number'} {span}, not {value!r}")

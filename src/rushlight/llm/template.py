@@ -17,6 +17,7 @@ import jinja2.sandbox
 from rushlight.core.errors import FormatError, InputError
 
 Messages = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any]
 
 
 class ChatTemplate:
@@ -24,18 +25,18 @@ class ChatTemplate:
         self.source = source
         self.special_tokens = special_tokens
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, variables: Variables | None) -> str:
         """The conversation, up to where the assistant's next turn begins."""
         _check_messages(messages)
-        template = self._compiled
-        try:
-            return template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self.special_tokens,
+        fixed = {"messages": messages, "add_generation_prompt": True}
+        if not isinstance(variables, Mapping | None) or fixed.keys() & (variables or {}):
+            raise InputError(
+                'chat_template_kwargs must be a dict such as {"enable_thinking": False}, '
+                f"without {' or '.join(fixed)}"
             )
+        usual, template = {"tools": None, "documents": None, **self.special_tokens}, self._compiled
+        try:
+            return template.render({**usual, **(variables or {}), **fixed})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"the model's chat template refused these messages: {error}") from error
 

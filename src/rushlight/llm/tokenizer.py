@@ -9,7 +9,7 @@ import tokenizers
 
 from rushlight.core.errors import FormatError, InputError
 from rushlight.frontends.hf.repository import Repository
-from rushlight.llm.template import ChatTemplate, Messages
+from rushlight.llm.template import ChatTemplate, Messages, Variables
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -43,16 +43,21 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {error}") from error
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, variables: Variables | None = None) -> list[int]:
         if self.template is None:
             raise InputError(
                 "this model has no chat template; give it a plain prompt, or use an instruct model"
             )
         # The template writes the BOS token itself, if the model has one.
-        return self.encode(self.template.render(messages), add_special_tokens=False)
+        return self.encode(self.template.render(messages, variables), add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=True))
+
+    def special_ids(self, texts: Sequence[str]) -> frozenset[int]:
+        """The ids of those texts that are tokens which `decode` leaves out."""
+        added = self.backend.get_added_tokens_decoder() if texts else {}
+        return frozenset(i for i, token in added.items() if token.special and token.content in texts)
 
     def _add_missing(self, added: Sequence[Mapping[str, Any]], special: Sequence[str]) -> None:
         """Transformers also takes tokens from `tokenizer_config.json`."""

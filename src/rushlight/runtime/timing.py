@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.runtime.commands import Launch
-from rushlight.runtime.executor import Executable
+from rushlight.runtime.executor import Pending
 
 _MOST_PASSES = 2048  # A query set holds 4,096 timestamps.
 
@@ -26,29 +25,21 @@ class Timing:
     traffic: int
 
 
-def time_call(
-    executable: Executable,
-    name: str,
-    inputs: Sequence[Array],
-    outputs: Collection[int] | None = None,
-    repeats: int = 5,
-) -> list[Timing]:
-    """The median time of each dispatch that the call runs. Every repeat writes the program's state again.
+def time_call(call: Pending, repeats: int = 5) -> list[Timing]:
+    """The median time of each dispatch of a program's latest call. Every repeat writes its state again.
 
     Each dispatch gets a compute pass of its own, so the sum is a little more than the call really takes.
     """
+    executable, recording = call.executable, call.recording
     if "timestamp-query" not in executable.gpu.handle.features:
         raise DeviceError(f"{executable.gpu.adapter.name} has no timestamp queries, which profiling needs")
-    pending = executable.submit(name, inputs, outputs)  # It leaves the inputs and sizes on the device.
-    pending.result()
-    recording = pending.recording
-    registers, dispatches = pending.registers, [pending.method.dispatches[i] for i, _ in recording.chosen]
+    registers, dispatches = call.registers, [call.method.dispatches[i] for i, _ in recording.chosen]
     launches = [launch for submission in recording.submissions for launch in submission]
     with executable.in_use():
         runs = [_measure(executable.gpu.handle, launches) for _ in range(repeats)]
     return [
         Timing(ran.kernel, ran.route, d.shader, float(seconds), registers[d.flops], registers[d.traffic])
-        for ran, d, seconds in zip(pending.run.dispatches, dispatches, np.median(runs, axis=0), strict=True)
+        for ran, d, seconds in zip(call.run.dispatches, dispatches, np.median(runs, axis=0), strict=True)
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -97,20 +97,22 @@ class Generation(_Record):
         """The messages or the prompt, as `LLM.stream` takes them."""
         raise NotImplementedError
 
-    def options(self) -> Options:
-        return cast(Options, self.model_dump(include=set(Options.__annotations__)))
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `LLM.stream`."""
+        return self.model_dump(include={*Options.__annotations__, "chat_template_kwargs"})
 
 
 class Chat(Generation):
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: int | None = None
+    chat_template_kwargs: dict[str, bool | int | str] | None = None
 
     def given(self) -> Any:
         for number, message in enumerate(self.messages):
             message.refuse_extras(f"messages.{number}.")
         return [message.for_template() for message in self.messages]
 
-    def options(self) -> Options:
+    def options(self) -> dict[str, Any]:
         options = super().options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
