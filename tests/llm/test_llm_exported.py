@@ -20,8 +20,8 @@ def write_counter(folder, *state_shapes, **metadata):
     forward = Method()
     logits = forward.delegate(lookup.blob(), forward.input((1, CHUNK), "int64", dynamic=True), shape=shape)
     forward.input((1,), "int64")
-    for size in state_shapes:
-        state = forward.tensor(size, state=f"state {size}")
+    for number, size in enumerate(state_shapes):
+        state = forward.tensor(size, state=f"state {number}", offset=number << 12)
         forward.call_raw("aten::copy_", state, forward.call("aten::exp.out", state, shape=size), False, state)
     methods = {name: Method().returns(value) for name, value in metadata.items()}
     (folder / "model.pte").write_bytes(pte(forward=forward.returns(logits), **methods))

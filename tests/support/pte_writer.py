@@ -108,11 +108,11 @@ class Method(_Graph):
         super().__init__()
         self._operators, self.delegates = {}, []
 
-    def tensor(self, shape, dtype="float32", *, dynamic=False, external=None, state=None):
-        """`external` names a weight in a `.ptd`, and `state` a mutable buffer that starts as zeros."""
+    def tensor(self, shape, dtype="float32", *, dynamic=False, external=None, state=None, offset=0):
+        """`external` names a weight in a `.ptd`, and `state` a mutable buffer of zeros at `offset`."""
         extra = (None, external or state, np.int8(bool(external))) if external or state else None
         sizes, order = np.array(shape, np.int32), np.arange(len(shape), dtype=np.uint8)
-        allocation = () if state else None
+        allocation = (None, np.uint32(offset)) if state else None
         fields = np.int8(_OUTER_DTYPES.index(dtype)), None, sizes, order, None, None, allocation, None
         return self._add(5, *fields, np.int8(dynamic), extra)
 

@@ -30,6 +30,10 @@ _NOT_NUMBERS = (
 )
 
 
+class PromptTooLongError(InputError):
+    """A prompt has more tokens than the context."""
+
+
 class Engine:
     """One sequence at a time: a call to `logits` or `generate` ends the generation before it."""
 
@@ -55,7 +59,7 @@ class Engine:
         if not prompt:
             raise InputError("the prompt is empty; give at least one token")
         if len(prompt) > context:
-            raise InputError(
+            raise PromptTooLongError(
                 f"the prompt is too long: it has {len(prompt)} tokens, and the KV cache is full at the "
                 f"context of {context}; shorten it, or load the model with a longer context"
             )

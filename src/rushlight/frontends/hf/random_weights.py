@@ -87,9 +87,8 @@ class RandomWeights:
             pool, count = self._codes[part.dtype], count * part.dtype.bits // 8
         elif part.role == "scales":
             largest_code = 2 ** (self._dtype.bits - 1) - 1
-            pool = ((1 + noise / 4) * math.sqrt(3 / (part.shape[1] * GROUP)) / largest_code).astype(
-                np.float16
-            )
+            largest_weight = math.sqrt(3 / (part.shape[1] * GROUP))
+            pool = ((1 + noise / 4) * largest_weight / largest_code).astype(np.float16)
         elif len(part.shape) == 1:
             pool = 1 + noise / 4
         else:

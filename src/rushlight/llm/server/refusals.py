@@ -7,6 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from rushlight.core.errors import Error, InputError
+from rushlight.llm.engine import PromptTooLongError
 
 
 class Refusal(Exception):
@@ -25,9 +26,7 @@ class Refusal(Exception):
                 return error
             case HTTPException():
                 return Refusal(error.status_code, error.detail)
-            case InputError() if "prompt is too long" in str(
-                error
-            ):  # Clients shorten a history on this code.
+            case PromptTooLongError():  # Clients shorten a history on this code.
                 return Refusal(400, str(error), code="context_length_exceeded")
             case InputError():
                 return Refusal(400, str(error))
