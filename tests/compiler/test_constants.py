@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import rushlight
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.passes import weights
@@ -44,3 +45,9 @@ def test_a_split_table_takes_indices_of_a_narrow_type():
     table = ir.constant(randn(300, 4))
     graph = graph_of(lambda x: ir.take(table, ir.cast(x, DType.U8)), (3,))
     rewritten(graph, [partial(split_weights, binding_bytes=1024)], [np.array([0, 70, 255], np.float32)])
+
+
+def test_a_weight_beyond_half_precision_is_refused():
+    graph = graph_of(lambda x: ir.linear(x, ir.constant(np.full((2, 4), -1e5, np.float32))), (1, 4))
+    with pytest.raises(rushlight.Error, match='precision="f32"'):
+        Loaded(graph, open_device("cpu"), precision=DType.F16).check(randn(1, 4))

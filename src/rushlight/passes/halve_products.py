@@ -33,4 +33,4 @@ def _halved(x: Value) -> Value:
         return x
     if isinstance(x.op, View | Pad):
         return x.op(*map(_halved, x.inputs))
-    return weights.converted(x, DType.F16) if isinstance(x.op, Constant) else cast(x, DType.F16)
+    return weights.as_halves(x) if isinstance(x.op, Constant) else cast(x, DType.F16)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType, promote
+from rushlight.core.errors import UnsupportedError
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Dequantize
@@ -68,9 +69,18 @@ def rows(weight: Value, start: int, stop: int) -> Value:
     return Constant(f"{whole}[{start}:{stop}]", (stop - start, *whole.shape[1:]), whole.dtype, read)()
 
 
-def converted(weight: Value, dtype: DType) -> Value:
+def as_halves(weight: Value) -> Value:
     whole = _constant(weight)
-    return Constant(f"{whole} as {dtype}", whole.shape, dtype, lambda: whole.read().astype(dtype.numpy))()
+
+    def read() -> Array:
+        array = whole.read()
+        try:
+            with np.errstate(over="raise"):
+                return array.astype(np.float16)
+        except FloatingPointError:
+            raise UnsupportedError('a weight is too large for f16; load with precision="f32"') from None
+
+    return Constant(f"{whole} as halves", whole.shape, DType.F16, read)()
 
 
 def _constant(x: Value) -> Constant:
