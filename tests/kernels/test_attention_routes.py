@@ -92,3 +92,8 @@ def test_a_key_beyond_f16s_range_is_an_error():
     q, k, v, start = call(2, 0, 6, 2, 18)
     with pytest.raises(rushlight.Error, match='kv_cache="f32"'):
         Loaded(cached(6, 2, 18, DType.F16), open_device("cpu")).check(q, k * 1e6, v, start)
+
+
+def test_keys_without_channels_weigh_every_value_alike():
+    shapes = (1, 2, 2, 0), (1, 3, 2, 0), (1, 3, 2, 4)
+    Loaded(graph_of(ir.attention, *shapes), open_device("gpu")).check(*(randn(*shape) for shape in shapes))

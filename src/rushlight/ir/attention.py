@@ -124,6 +124,8 @@ def attention(
         raise ShapeError(f"attention needs tensors of rank 4, not {q}, {k} and {v}")
     batch, queries, heads, channels = q.shape
     keys, groups = k.shape[1:3]
+    if groups == 0:
+        raise ShapeError(f"attention needs a key head, but the keys are {k}")
     require_equal(k.shape[3], channels, "the head sizes of queries and keys")
     require_equal(heads // groups * groups, heads, "the query heads and a multiple of the key heads")
     operands = [

@@ -21,6 +21,8 @@ def attention_routes(task: Task) -> Iterator[Route | Declined]:
     heads = Heads.of(task)
     if heads is None:
         yield Declined("attention", "the count or size of the heads is dynamic")
+    elif heads.channels == 0:
+        yield Declined("attention", "the keys have no channels")
     elif max(heads.channels, heads.value_channels) > _WIDEST_HEAD:
         yield Declined("attention", f"a head has more than {_WIDEST_HEAD} channels")
     elif not task.profile.software:
