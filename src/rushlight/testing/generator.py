@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rushlight.core.errors import Error
+from rushlight.formats.files import replacing
 from rushlight.frontends import export
 from rushlight.frontends.export.tensors import to_numpy
 from rushlight.testing.cases import Case
@@ -43,9 +44,8 @@ def cached_pte(
         from rushlight.frontends.export.exporter import write_pte  # It takes seconds to import.
 
         cache.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(write_pte(program, options))
-        partial.replace(path)
+        with replacing(path) as stream:
+            stream.write(write_pte(program, options))
     return path.read_bytes()
 
 

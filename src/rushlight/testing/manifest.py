@@ -17,6 +17,7 @@ import numpy as np
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
+from rushlight.formats.files import replacing
 from rushlight.testing.inputs import Formula
 
 VERSION = 1
@@ -106,9 +107,8 @@ def write_manifest(folder: Path, entries: Iterable[Entry]) -> None:
         {f.name: getattr(entry, f.name) for f in fields(entry) if f.name != "folder"} for entry in entries
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / "manifest.partial"
-    partial.write_text(json.dumps({"version": VERSION, "cases": cases}))
-    partial.replace(folder / "manifest.json")
+    with replacing(folder / "manifest.json") as stream:
+        stream.write(json.dumps({"version": VERSION, "cases": cases}).encode())
 
 
 def read_manifest(folder: Path) -> list[Entry]:

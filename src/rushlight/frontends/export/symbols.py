@@ -21,7 +21,7 @@ def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _power(base: ir.Operand, exponent: ir.Operand) -> ir.Operand:
     if isinstance(exponent, int) and exponent >= 0:
-        return functools.reduce(sizes.mul, [base] * exponent, 1)
+        return sizes.mul(base, _power(base, exponent - 1)) if exponent else 1
     return ir.apply("pow", ir.widen(base), ir.widen(exponent))
 
 
@@ -74,7 +74,8 @@ class Symbols:
     def input_size(self, size: Any, name: str) -> Size:
         """The size of an input's axis. Pass the input's own size to `bind` afterwards."""
         if isinstance(size, int) or self.knows(size):
-            return self.value(size)
+            known: Size = self.value(size)
+            return known
         low, high = self.bounds(size)
         assert high is not None, "capture refuses such a program"
         return expr.symbol(name, max(low or 0, 0), high)

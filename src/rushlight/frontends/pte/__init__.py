@@ -9,7 +9,7 @@ from functools import partial
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error
-from rushlight.formats.files import File, contents, describe
+from rushlight.formats.files import File, blaming, contents, describe
 from rushlight.formats.ptd import read_ptd
 from rushlight.formats.pte import read_pte
 from rushlight.frontends.pte.methods import op_names, trace_method
@@ -19,17 +19,9 @@ from rushlight.ops import require_lowerings
 def load_pte(file: File, data: Sequence[File], cache_dtype: DType) -> dict[str, ir.Graph]:
     external: dict[str, memoryview] = {}
     for weights in data:
-        with _blaming(weights):
+        with blaming(weights):
             external.update(read_ptd(contents(weights)))
-    with _blaming(file):
+    with blaming(file):
         methods = read_pte(contents(file), external)
         require_lowerings(name for method in methods for name in op_names(method))
         return {method.name: ir.trace(partial(trace_method, method, cache_dtype)) for method in methods}
-
-
-@contextmanager
-def _blaming(file: File) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"cannot load {describe(file)}: {error}") from error.__cause__
