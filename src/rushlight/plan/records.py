@@ -39,9 +39,10 @@ def _annotations(kind: type) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
+        record: type = type(value)
         return {
             name: (_plain_literal if kind is Any else _plain)(getattr(value, name))
-            for name, kind in _annotations(type(value)).items()
+            for name, kind in _annotations(record).items()
         }
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
