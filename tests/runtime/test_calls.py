@@ -136,3 +136,11 @@ def test_int64_is_exact_or_raises(device):
             program([too_large])
     result = program([46_340])
     assert (result.dtype, result.tolist()) == (np.int64, [46_340**2 - 1])
+
+
+def test_a_mask_is_not_taken_for_output_indices(device):
+    method = programs.from_ir(lambda x: ([x + 1, x + 2],), device, (1,)).load_method("forward")
+    for outputs in ([True, True], np.array([True, True]), np.array(0)):
+        with pytest.raises(rushlight.Error, match="outputs must list indices"):
+            method.execute([[1]], outputs=outputs)
+    assert method.execute([[1]], outputs=np.array([1])) == [None, 3]

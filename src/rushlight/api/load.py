@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
@@ -50,6 +50,8 @@ def is_bundle(source: File) -> TypeGuard[str | os.PathLike[str]]:
 def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, precision: str) -> Model:
     """A `.pte`, read without a device."""
     files = [data] if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) else data or []
+    if not isinstance(files, Iterable):
+        raise InputError(f"data must be a .ptd file or a list of them, not {data!r}")
     return Model(
         load_pte(source, files, float_type("kv_cache", kv_cache)), float_type("precision", precision)
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -67,7 +69,7 @@ class Program:
         return set(self._methods)
 
     def load_method(self, name: str) -> Method:
-        if name not in self._methods:
+        if not isinstance(name, str) or name not in self._methods:
             raise InputError(
                 f"there is no method {name!r}; use load_method with one of: {', '.join(self._methods)}"
             )
@@ -103,7 +105,9 @@ class Program:
 
 
 def _output_indices(outputs: Iterable[int], count: int) -> list[int]:
-    indices = list(outputs) if isinstance(outputs, Iterable) else None
-    if indices is None or not all(isinstance(i, int | np.integer) and 0 <= i < count for i in indices):
-        raise InputError(f"outputs must list indices from 0 to {count - 1}, not {outputs!r}")
-    return [int(i) for i in indices]
+    """Truths are refused, since a mask such as [True, True] would pass for the indices [1, 1]."""
+    with suppress(TypeError):
+        given = list(outputs)
+        if all(not isinstance(i, bool) and operator.index(i) in range(count) for i in given):
+            return [int(i) for i in given]
+    raise InputError(f"outputs must list indices from 0 to {count - 1}, not {outputs!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import StrEnum
 
@@ -54,5 +55,5 @@ def encode(array: Array, storage: Storage) -> Array:
 
 
 def decode(data: bytearray, storage: Storage, dtype: DType, shape: Sequence[int]) -> Array:
-    stored = np.frombuffer(data, DType(storage.value).numpy, count=int(np.prod(shape)))
+    stored = np.frombuffer(data, DType(storage.value).numpy, count=math.prod(shape))
     return stored.astype(dtype.numpy, copy=False).reshape(shape)
