@@ -134,6 +134,13 @@ def test_paths_with_spaces_and_accents(tmp_path, device, monkeypatch, mapped):
         )
 
 
+def test_data_files_must_agree_on_a_weight(device):
+    model, weights = programs.layer(external=True), programs.layer_weights()
+    rushlight.load(model, data=[weights, weights], device=device).close()
+    with pytest.raises(rushlight.Error, match="other values for 'weight'"):
+        rushlight.load(model, data=[weights, pte_writer.ptd(weight=-programs.WEIGHT)], device=device)
+
+
 @pytest.mark.parametrize("source", [None, 3, "a\0b", "x" * 5000, b"", [b"x"]], ids=lambda x: repr(x)[:8])
 def test_what_names_no_file(source):
     with pytest.raises(rushlight.Error):

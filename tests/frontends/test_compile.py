@@ -88,6 +88,15 @@ def test_an_input_changed_in_place_is_written_back(device):
     assert (program(x).tolist(), x.tolist()) == ([1, 3], [0, 2])
 
 
+def test_an_input_changed_in_place_must_be_writable_and_apart(device):
+    x = torch.ones(4)
+    program = rushlight.compile(Function(lambda x, y: x.add_(1) + y), (x[:2], x[2:]), device=device)
+    for inputs in ((x[:2], x[1:3]), (np.broadcast_to(np.float32(1), 2), x[2:])):
+        with pytest.raises(rushlight.Error, match="changes input 0 in place"):
+            program(*inputs)
+    assert (program(x[::2], x[1::2]).tolist(), x.tolist()) == ([3, 3], [2, 1, 2, 1])
+
+
 def test_tied_weights_are_uploaded_once():
     embedding, head = torch.nn.Embedding(8, 4), torch.nn.Linear(4, 8, bias=False)
     head.weight = embedding.weight

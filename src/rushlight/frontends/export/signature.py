@@ -14,6 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import InputError
+from rushlight.frontends.export.tensors import as_arrays
 
 
 def with_flat_results(program: ExportedProgram) -> ExportedProgram:
@@ -55,6 +56,8 @@ class Signature:
                     f"{argument.name} was {argument.value!r} when the model was compiled, and cannot change; "
                     "compile it again, or pass a tensor"
                 )
+        for position in self._changed:
+            _check_changeable(position, inputs)
         return inputs
 
     def unflatten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
@@ -66,3 +69,15 @@ class Signature:
             elif isinstance(target, np.ndarray):
                 target[...] = value
         return pytree.tree_unflatten(outputs[:count], self._out_spec)
+
+
+def _check_changeable(position: int, inputs: Sequence[Any]) -> None:
+    """Each input gets a buffer of its own, so a change to one would not be seen through another."""
+    arrays = as_arrays(inputs)
+    target = arrays.pop(position)
+    overlaps = (np.shares_memory(target, other) for other in arrays if isinstance(other, np.ndarray))
+    if isinstance(target, np.ndarray) and (not target.flags.writeable or any(overlaps)):
+        raise InputError(
+            f"the module changes input {position} in place, so it must be writable and share no memory "
+            "with another input; pass a copy"
+        )

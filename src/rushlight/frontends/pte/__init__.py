@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 
 from rushlight import ir
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import Error
-from rushlight.formats.files import File, blaming, contents, describe
+from rushlight.core.errors import FormatError
+from rushlight.formats.files import File, blaming, contents
 from rushlight.formats.ptd import read_ptd
 from rushlight.formats.pte import read_pte
 from rushlight.frontends.pte.methods import op_names, trace_method
@@ -20,7 +19,10 @@ def load_pte(file: File, data: Sequence[File], cache_dtype: DType) -> dict[str, 
     external: dict[str, memoryview] = {}
     for weights in data:
         with blaming(weights):
-            external.update(read_ptd(contents(weights)))
+            for name, content in read_ptd(contents(weights)).items():
+                if name in external and external[name] != content:
+                    raise FormatError(f"an earlier .ptd has other values for {name[:60]!r}; pass only one")
+                external[name] = content
     with blaming(file):
         methods = read_pte(contents(file), external)
         require_lowerings(name for method in methods for name in op_names(method))
