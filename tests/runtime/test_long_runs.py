@@ -87,8 +87,9 @@ def residual_network(blocks):
 
 
 @pytest.mark.slow
-def test_ten_times_the_ops_cost_ten_times_as_much():
+def test_ten_times_the_ops_cost_ten_times_as_much(monkeypatch):
     """Work is counted in function calls, which a busy machine does not disturb."""
+    monkeypatch.setenv("RUSHLIGHT_PLANNING_SECONDS", "inf")  # Profiling slows the work severalfold.
 
     def cost(blocks):
         data, profiler = residual_network(blocks), cProfile.Profile()

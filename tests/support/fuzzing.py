@@ -23,12 +23,10 @@ if __name__ == "__main__":
 import numpy as np
 
 import rushlight
-from rushlight.api.model import Model
-from rushlight.core.dtypes import DType
+from rushlight.api.load import read_model
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.records import Tensor
 from rushlight.formats.vk00 import read_delegate
-from rushlight.frontends.pte import load_pte
 from rushlight.ops import LOWERINGS
 from rushlight.plan.profile import BASELINE
 from tests.support import programs
@@ -40,7 +38,7 @@ _EDGES = [0, 1, 2, 3, 4, 7, 16, 17, 255, 65536, 2**24, 2**31 - 1, 2**31, 2**32 -
 
 def plan(program: bytes, *data: bytes):
     """Read and plan a program, and encode its weights: all that a load does without a device."""
-    planned, weights = Model(load_pte(program, data, DType.F16)).compile(BASELINE)
+    planned, weights = read_model(program, data, "f16", "f32").compile(BASELINE)
     for buffer in planned.buffers:
         if buffer.key is not None and buffer.size < 1 << 24:
             assert weights[buffer.key]().nbytes <= buffer.size

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from rushlight.ir.graph import substitute
+from rushlight.ir.graph import merge_equal_nodes
 from rushlight.ir.reference import interpret
 from tests.support.graphs import Loaded, open_device
 
 
 def rewritten(graph, passes, *calls):
     """The graph after `passes`, which must give what it gave before on each call's inputs."""
-    after = substitute(graph, {})
+    after = merge_equal_nodes(graph)
     for rewrite in passes:
         after = rewrite(after)
     for inputs in calls:

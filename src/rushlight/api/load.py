@@ -11,7 +11,8 @@ from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import Model, float_type
 from rushlight.api.program import Program
 from rushlight.core.errors import InputError
-from rushlight.formats.files import File
+from rushlight.core.time_limit import seconds_for, seconds_left, time_limit
+from rushlight.formats.files import File, size_of
 from rushlight.frontends.pte import load_pte
 from rushlight.plan.bundle import Bundle
 from rushlight.runtime.executor import Executable
@@ -52,6 +53,8 @@ def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, 
     files = [data] if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) else data or []
     if not isinstance(files, Iterable):
         raise InputError(f"data must be a .ptd file or a list of them, not {data!r}")
-    return Model(
-        load_pte(source, files, float_type("kv_cache", kv_cache)), float_type("precision", precision)
-    )
+    files = list(files)
+    cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    with time_limit(seconds_for(max(map(size_of, [source, *files])))):
+        graphs = load_pte(source, files, cache_dtype)
+        return Model(graphs, activations, planning_seconds=seconds_left())

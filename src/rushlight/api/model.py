@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rushlight.compiler import compile_graphs, optimize
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import InputError
+from rushlight.core.time_limit import time_limit
 from rushlight.ir import Graph
 from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Plan, Weights
@@ -22,6 +24,7 @@ class Model:
     graphs: Mapping[str, Graph]
     precision: DType = DType.F32
     fuse: bool = True
+    planning_seconds: float = math.inf
 
     def optimized(self, profile: Profile) -> dict[str, Graph]:
         half = self.precision is DType.F16
@@ -30,7 +33,8 @@ class Model:
         }
 
     def compile(self, profile: Profile) -> tuple[Plan, Weights]:
-        return compile_graphs(self.optimized(profile), profile)
+        with time_limit(self.planning_seconds):
+            return compile_graphs(self.optimized(profile), profile)
 
     def load(self, gpu: Gpu) -> Executable:
         return Executable(gpu, *self.compile(gpu.profile))

@@ -35,7 +35,6 @@ def inspect(
     adapter is needed.
     """
     from rushlight.api.load import is_bundle, read_model
-    from rushlight.compiler import compile_graphs
     from rushlight.ir.printer import format_graph
     from rushlight.plan.bundle import Bundle
     from rushlight.plan.profile import BASELINE, FAST
@@ -48,8 +47,8 @@ def inspect(
     graphs = {}
     if not is_bundle(model):
         source, chosen = read_model(model, data, kv_cache, precision), target()
-        graphs = source.optimized(chosen)
-        plan, _ = compile_graphs(graphs, chosen)
+        plan, _ = source.compile(chosen)
+        graphs = source.optimized(chosen) if ir else {}
     elif ir:
         raise InputError("a bundle holds no graph; inspect the .pte that it was made from")
     else:

@@ -12,6 +12,7 @@ from rushlight.compiler.tasks import Generator, Lowered, storage_for
 from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Size
+from rushlight.core.time_limit import check_time
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Number, Value
 from rushlight.ir.leaves import State, as_number
@@ -111,6 +112,7 @@ class _MethodAssembler:
         return serves[::-1]
 
     def _step(self, step: Lowered, serves: tuple[int, ...] | None, readers: Counter[Value]) -> schema.Step:
+        check_time()
         buffers = [self._buffer(value) for value in step.values]
         routes = []
         for route, launches in step.routes:

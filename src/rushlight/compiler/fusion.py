@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rushlight.compiler.in_place import is_given
 from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
+from rushlight.core.time_limit import check_time
 from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.matmul import Dequantize
@@ -42,15 +43,11 @@ class _Access(NamedTuple):
     repeats: bool = False
 
 
-@dataclass(frozen=True)
-class _Cone:
+class _Cone(NamedTuple):
     """What computing a value inline takes: buffers to bind and nodes to emit."""
 
     buffers: frozenset[Hashable] = frozenset()
     nodes: frozenset[Node] = frozenset()
-
-    def __or__(self, other: _Cone) -> _Cone:
-        return _Cone(self.buffers | other.buffers, self.nodes | other.nodes)
 
 
 def fuse(graph: Graph, storage_buffers: int) -> list[Group]:
@@ -88,11 +85,12 @@ def fuse(graph: Graph, storage_buffers: int) -> list[Group]:
 
 
 def _store_shared_work(
-    nodes: list[Node], stored: set[Value], cones: dict[Value, _Cone]
+    nodes: Sequence[Node], stored: set[Value], cones: dict[Value, _Cone]
 ) -> dict[Value, set[_Access]]:
     """Store each value that would otherwise be computed more than once. Returns how values are read."""
     accesses: defaultdict[Value, set[_Access]] = defaultdict(set)
     for node in reversed(nodes):
+        check_time()
         value = node.outputs[0]
         if value not in stored and _is_worth_storing(value, accesses[value], cones[value]):
             stored.add(value)
@@ -134,10 +132,11 @@ def _through(node: Node, position: int, access: _Access) -> _Access:
     return _Access(access.reader, path, access.repeats or grows)
 
 
-def _cones(nodes: list[Node], stored: set[Value], storage_buffers: int) -> dict[Value, _Cone]:
+def _cones(nodes: Sequence[Node], stored: set[Value], storage_buffers: int) -> dict[Value, _Cone]:
     """Each value's cone, storing operands wherever a kernel would bind too many buffers or grow too long."""
     cones: dict[Value, _Cone] = {}
     for node in nodes:
+        check_time()
         room = storage_buffers - _other_bindings(node)
         cone_of = _inline_cone if node.op.inlines else _operand_cone
         while len((cone := cone_of(node, cones)).buffers) > room or len(cone.nodes) > _MOST_INLINED:
@@ -153,10 +152,8 @@ def _cones(nodes: list[Node], stored: set[Value], storage_buffers: int) -> dict[
 
 
 def _union(cones: Iterable[_Cone]) -> _Cone:
-    total = _Cone()
-    for cone in cones:
-        total |= cone
-    return total
+    buffers, nodes = zip(_Cone(), *cones, strict=True)
+    return _Cone(frozenset().union(*buffers), frozenset().union(*nodes))
 
 
 def _operand_cone(node: Node, cones: dict[Value, _Cone]) -> _Cone:
@@ -165,9 +162,8 @@ def _operand_cone(node: Node, cones: dict[Value, _Cone]) -> _Cone:
 
 
 def _inline_cone(node: Node, cones: dict[Value, _Cone]) -> _Cone:
-    return _operand_cone(node, cones) | _Cone(
-        frozenset([_FAULT] if may_fault(node) else []), frozenset([node])
-    )
+    buffers, nodes = _operand_cone(node, cones)
+    return _Cone(buffers | {_FAULT} if may_fault(node) else buffers, nodes | {node})
 
 
 def _other_bindings(node: Node) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from rushlight.ir.graph import Graph, Node, substitute
+from rushlight.ir.graph import Graph, Node, merge_equal_nodes
 from rushlight.kernels.registry import choose_routes
 from rushlight.kernels.task import Task
 from rushlight.passes.compose_views import compose_views
@@ -52,7 +52,7 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
         partial(fuse_heads, storage_buffers=profile.storage_buffers),
     ]
     passes: list[Callable[[Graph], Graph]] = [
-        partial(substitute, replacements={}),  # Merges equal nodes, which the patterns rely on.
+        merge_equal_nodes,  # The patterns rely on it.
         keep_weights_narrow,
         relayout_weights,
         *(recognitions if fuse else []),

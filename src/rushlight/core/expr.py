@@ -12,14 +12,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from rushlight.core.errors import UnsupportedError
+from rushlight.core.time_limit import check_time
 
 # Repeated squaring or dividing grows an expression exponentially, and a small file can ask for that.
 _MOST_ATOMS = 1024
 _LONGEST_SPELLING = 200_000
+
+# A model's layers ask for the same few sums and quotients again and again.
+_remembered = lru_cache(1024, typed=True)
 
 Size: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Size, ...]"
@@ -64,6 +68,7 @@ class Expr:
     __slots__ = ("_hash", "bounds", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        check_time()
         atoms = [atom for monomial, _ in terms for atom in monomial]
         if len(atoms) > _MOST_ATOMS or sum(len(atom.name) for atom in atoms) > _LONGEST_SPELLING:
             raise UnsupportedError("a size is too intricate a function of the inputs' shapes; make it static")
@@ -91,14 +96,12 @@ class Expr:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _collect([*self.terms, *terms(other)])
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        return _collect(
-            (tuple(sorted(m + n, key=_name)), a * b) for m, a in self.terms for n, b in terms(other)
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -210,6 +213,8 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
             return values.get(atom.name, _of(atom))
         return _CALLS[atom.op](substitute(atom.a, values), substitute(atom.b, values))
 
+    if isinstance(size, int):
+        return size
     return sum(factor * product(map(replace, monomial)) for monomial, factor in terms(size))
 
 
@@ -220,6 +225,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
+@_remembered
 def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if it is a polynomial, else None."""
     if b == 0:
@@ -242,6 +248,16 @@ def _name(atom: Atom) -> str:
 
 def _of(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
+
+
+@_remembered
+def _add(a: Expr, b: Size) -> Size:
+    return _collect([*a.terms, *terms(b)])
+
+
+@_remembered
+def _multiply(a: Expr, b: Size) -> Size:
+    return _collect((tuple(sorted(m + n, key=_name)), f * g) for m, f in a.terms for n, g in terms(b))
 
 
 def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
@@ -292,6 +308,7 @@ def _stays_below(a: Size, b: Size) -> bool:
     return bool(largest) and provably_le(substitute(a, largest) + 1, b)
 
 
+@_remembered
 def _divide(a: Size, b: Size, *, natural: bool) -> Size:
     """Floor division, where dividing by zero gives zero: only an empty tensor asks for that."""
     if isinstance(a, int) and isinstance(b, int):

@@ -53,6 +53,14 @@ def contents(file: File) -> memoryview:
         raise FormatError(f"it cannot be read: {error.strerror}") from error
 
 
+def size_of(file: File) -> int:
+    """Zero for what cannot be read, which `contents` explains."""
+    try:
+        return Path(file).stat().st_size if isinstance(file, str | os.PathLike) else memoryview(file).nbytes
+    except (OSError, TypeError, ValueError):
+        return 0
+
+
 def _whole(data: bytes) -> memoryview:
     if data.startswith(b"version https://git-lfs"):
         raise FormatError("it is only a Git LFS pointer; fetch the real file with `git lfs pull`")

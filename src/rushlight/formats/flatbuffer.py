@@ -6,6 +6,7 @@ import struct
 from typing import Any
 
 from rushlight.core.errors import FormatError
+from rushlight.core.time_limit import check_time
 
 # Tables may share vectors, so a small file could otherwise ask for the same bytes without end.
 _READS_PER_BYTE = 4
@@ -35,6 +36,7 @@ class _Buffer:
         self._allowance = _READS_PER_BYTE * len(data)
 
     def spend(self, count: int) -> None:
+        check_time()
         self._allowance -= count
         if self._allowance < 0:
             raise FormatError("it is damaged: its tables refer to far more data than it holds")

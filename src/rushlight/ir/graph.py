@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.expr import Shape, Size, Symbol, product
+from rushlight.core.time_limit import check_time
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number | Size"
@@ -51,6 +53,7 @@ class Node:
     __slots__ = ("inputs", "op", "outputs")
 
     def __init__(self, op: Primitive, inputs: Sequence[Value]) -> None:
+        check_time()
         self.op = op
         self.inputs = tuple(inputs)
         inferred = op.infer(*inputs)
@@ -147,7 +150,11 @@ class Graph:
     def roots(self) -> list[Value]:
         return [*self.outputs, *self.updates.values()]
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @cached_property
+    def _nodes(self) -> Sequence[Node]:
         return ancestors(self.roots)
 
     def use_counts(self) -> Counter[Value]:
@@ -159,17 +166,22 @@ def ancestors(
     roots: Iterable[Value], operands: Callable[[Node], Iterable[Value]] = lambda node: node.inputs
 ) -> list[Node]:
     """The nodes that `roots` need, operands first."""
+    check_time()
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(value.node, False) for value in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((value.node, False) for value in reversed(list(operands(node))))
+    path: list[Node] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for value in unvisited[-1]:
+            if (node := value.node) not in seen:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(operands(node)))
+                break
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -181,9 +193,17 @@ def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
     for old, new in replacements.items():
         if old.type != new.type:
             raise AssertionError(f"a rewrite of {old.op} turned {old} into {new}")
+    changes = {old: new for old, new in replacements.items() if old is not new}
+    return _rebuild(graph, changes) if changes else graph
 
+
+def merge_equal_nodes(graph: Graph) -> Graph:
+    return _rebuild(graph, {})
+
+
+def _rebuild(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
     def resolve(value: Value) -> Value:
-        while replacements.get(value, value) is not value:
+        while value in replacements:
             value = replacements[value]
         return value
 
@@ -191,7 +211,7 @@ def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
     known: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
     ends = map(resolve, [*graph.inputs, *graph.updates, *graph.roots])
     for node in ancestors(ends, lambda node: map(resolve, node.inputs)):
-        inputs = tuple(rebuilt[resolve(value)] for value in node.inputs)
+        inputs = tuple([rebuilt[resolve(value)] for value in node.inputs])
         results = node.outputs if inputs == node.inputs else node.op.rebuild(*inputs)
         for old, new in zip(node.outputs, results, strict=True):
             twin = known.setdefault((new.op, new.inputs), new.node)

@@ -12,26 +12,27 @@ from contextvars import ContextVar
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import ShapeError, UnsupportedError
+from rushlight.core.errors import Error, ShapeError, UnsupportedError
 from rushlight.core.expr import Size, Symbol
 from rushlight.ir.graph import Graph, Guard, Source, Value
 from rushlight.ir.leaves import Constant, Fill, Input
 
 LARGEST_HOST_INTEGER = 1 << 30
 
+# An early restart is cheap, but hundreds are not. After this many, a trace finds all that it can first.
+_PROMPT_RESTARTS = 8
+
 
 class _Unified(BaseException):
     """Restarts a trace. It is no `Exception`, so that a front end's error handling lets it pass."""
-
-    def __init__(self, name: str, size: Size) -> None:
-        self.name = name
-        self.size = size
 
 
 class Trace:
     """A graph under construction."""
 
     def __init__(self, solved: Mapping[str, Size]) -> None:
+        self.found: dict[str, Size] = {}
+        """What the next trace will replace. A size here may name only the symbols that follow it."""
         self._solved = solved
         self._inputs: list[Value] = []
         self._sources: dict[Symbol, Source] = {}
@@ -67,16 +68,23 @@ class Trace:
 
     def unify(self, a: Size, b: Size) -> None:
         """Restart with an axis replaced by the size that it must equal, if `a == b` implies one."""
-        for symbol, source in reversed(self._sources.items()):
-            factor = dict(expr.terms(a - b)).get((symbol,))
-            if factor is None or source.axis is None:
+        if any(symbol.name in self.found for symbol in expr.symbols(a) | expr.symbols(b)):
+            return
+        factors = dict(expr.terms(a - b))
+        sources = {symbol: self._sources[symbol] for symbol in expr.symbols(a - b) if symbol in self._sources}
+        axes = {(at.input, at.axis): symbol for symbol, at in sources.items() if at.axis is not None}
+        for _, symbol in sorted(axes.items(), reverse=True):
+            if (factor := factors.get((symbol,))) is None:
                 continue
             rest = b - a + factor * expr.symbol(symbol.name, *symbol.bounds)
             if symbol in expr.symbols(rest) or (size := expr.exact_quotient(rest, factor)) is None:
                 continue
             low, high = expr.bounds(size)
             if symbol.low <= low and high <= symbol.high:
-                raise _Unified(symbol.name, size)
+                self.found[symbol.name] = size
+                if len(self._solved) < _PROMPT_RESTARTS or size in (0, 1):  # These change what broadcasts.
+                    raise _Unified
+                return
 
     def finish(
         self,
@@ -84,8 +92,10 @@ class Trace:
         updates: Mapping[Value, Value] | None = None,
         literals: Mapping[int, object] | None = None,
     ) -> Graph:
+        if self.found:
+            raise _Unified
         for value in self._inputs:
-            if any(expr.symbols(size) - self._sources.keys() for size in value.shape):
+            if not all(self._sources.keys() >= expr.symbols(size) for size in value.shape):
                 raise UnsupportedError(
                     f"the input {value} has a derived size whose base is no input's axis; "
                     "give that axis a Dim of its own"
@@ -111,14 +121,18 @@ _current: ContextVar[Trace] = ContextVar("trace")
 
 
 def trace(build: Callable[[Trace], Graph]) -> Graph:
-    """Run `build`, again after each unification."""
+    """Run `build`, again until it unifies nothing."""
     solved: dict[str, Size] = {}
     while True:
-        token = _current.set(Trace(solved))
+        token = _current.set(current := Trace(solved))
         try:
-            return build(_current.get())
-        except _Unified as found:
-            solution = {found.name: found.size}
+            return build(current)
+        except (_Unified, Error):  # An op may refuse sizes that the next trace will know to be equal.
+            if not current.found:
+                raise
+            solution: dict[str, Size] = {}
+            for name, size in reversed(current.found.items()):
+                solution[name] = expr.substitute(size, solution)
             solved = {name: expr.substitute(size, solution) for name, size in solved.items()} | solution
         finally:
             _current.reset(token)

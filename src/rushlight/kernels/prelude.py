@@ -20,7 +20,7 @@ def needed_by(source: str) -> str:
     functions, pending = _functions(), [source]
     used: set[str] = set()
     while pending:
-        called = set(re.findall(r"(\w+)\(", pending.pop())) & functions.keys() - used
+        called = set(re.findall(r"\b(\w++)\(", pending.pop())) & functions.keys() - used
         used |= called
         pending += [functions[name] for name in called]
     return "\n".join(text for name, text in functions.items() if name in used)

@@ -66,11 +66,12 @@ def checkpoint_decoder(
     fitting = max(1, profile.binding_bytes // (4 * widest))
     chunk = min(context, fitting, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
     graph = build_decoder(config, checkpoint.tensors, context=context, chunk=chunk, cache_dtype=cache_dtype)
-    return with_choices(graph, context, precision)
+    return with_choices(Model({METHOD: graph}, precision), context)
 
 
-def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
-    """`graph` takes tokens and a position, and gives the logits of the last token or of all."""
+def with_choices(model: Model, context: int) -> Decoder:
+    """The model takes tokens and a position, and gives the logits of the last token or of all."""
+    graph = model.graphs[METHOD]
     rows = ir.as_rows(ir.cast(graph.outputs[0], DType.F32))
     logits = ir.select(rows, 0, rows.shape[0] - 1)
     vocabulary = expr.upper(logits.shape[0])
@@ -83,7 +84,7 @@ def with_choices(graph: ir.Graph, context: int, precision: DType) -> Decoder:
         outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
     extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
     chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))
-    return Decoder(Model({METHOD: extended}, precision), context, chunk, vocabulary)
+    return Decoder(replace(model, graphs={METHOD: extended}), context, chunk, vocabulary)
 
 
 def _start(graph: ir.Graph) -> ir.Value | expr.Size:

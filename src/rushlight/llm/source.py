@@ -13,7 +13,7 @@ from rushlight.core.errors import InputError
 from rushlight.formats.files import File, blaming
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.repository import open_repository
-from rushlight.llm.decoder import METHOD, Decoder, checkpoint_decoder, with_choices
+from rushlight.llm.decoder import Decoder, checkpoint_decoder, with_choices
 from rushlight.llm.defaults import Defaults, Options, Request, read_defaults
 from rushlight.llm.exported import exported_context, exported_stop_ids
 from rushlight.llm.sampling import check_number
@@ -106,7 +106,7 @@ def _read_pte(
         if context is not None and context > capacity:
             raise InputError(f"it was exported with a context of {capacity}, so it cannot have {context}")
         stop_ids = exported_stop_ids(model.graphs)
-    decoder = with_choices(model.graphs[METHOD], context or capacity, model.precision)
+    decoder = with_choices(model, context or capacity)
     tokenizer, defaults = (None, Defaults()) if name is None else _read_text_settings(name)
     defaults = replace(defaults, stop_ids=defaults.stop_ids | stop_ids)
     return Source(Path(path).stem, lambda _: decoder, tokenizer, defaults)

@@ -11,6 +11,7 @@ from rushlight import ir
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
 from rushlight.core.expr import Expr
+from rushlight.core.time_limit import check_time
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.records import References, SymInt, Tensor
 from rushlight.ops import LOWERINGS
@@ -41,6 +42,7 @@ class Scope:
         }
 
     def record(self, position: int) -> object:
+        check_time()
         return pick(self._records, position, "value")
 
     def dtype(self, position: int) -> DType | None:
