@@ -1,5 +1,6 @@
 import numpy as np
 
+from rushlight import ir
 from tests.support.graphs import Loaded, dim, graph_of, open_device
 
 
@@ -12,3 +13,12 @@ def test_large_and_small_inputs_take_turns_without_new_buffers():
         np.testing.assert_array_equal(loaded.executable.submit("forward", [3 * x, x]).result()[0], 2 * x)
         created.append(device.stats.buffers_created)
     assert len(set(created)) == 1
+
+
+def test_a_weight_and_an_input_that_go_up_in_pieces():
+    weight, x = np.random.default_rng(0).integers(0, 1000, (2, 9_000_001)).astype(np.float32)
+    device = open_device("cpu")
+    before = device.stats.live_bytes
+    loaded = Loaded(graph_of(lambda x: x - ir.constant(weight), x.shape), device)
+    assert device.stats.live_bytes - before < loaded.executable.plan.nbytes + 1024
+    np.testing.assert_array_equal(loaded.executable.submit("forward", [x]).result()[0], x - weight)

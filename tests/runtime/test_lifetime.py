@@ -69,7 +69,8 @@ def test_a_software_adapter_is_not_asked_for_more_than_the_machine_has(device):
 
 
 def test_a_failed_allocation_frees_the_rest(own, monkeypatch):
-    gpu, create = own._gpu, own._gpu.handle.create_buffer
+    with own._gpu.in_use():
+        gpu, create = own._gpu, own._gpu.handle.create_buffer
 
     def fail_the_third(**options):
         if gpu.stats.buffers_created == 2:
@@ -81,6 +82,27 @@ def test_a_failed_allocation_frees_the_rest(own, monkeypatch):
         rushlight.load(LAYER, device=own)
     assert own.stats.live_bytes == 0
     check(rushlight.load(LAYER, device=own))
+
+
+def test_a_device_that_fails_to_open_says_so_at_the_first_load(device, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Not enough memory left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(device._gpu.adapter.handle), "request_device_sync", refuse)
+        late = rushlight.Device()
+        with pytest.raises(rushlight.Error, match="out of GPU memory"):
+            rushlight.load(LAYER, device=late)
+    with late:
+        check(rushlight.load(LAYER, device=late))
+
+
+def test_a_device_may_be_closed_while_it_opens():
+    for _ in range(5):
+        with rushlight.Device() as brief:
+            pass
+        with pytest.raises(rushlight.Error, match="the device is closed"):
+            rushlight.load(LAYER, device=brief)
 
 
 def test_use_after_close(own):
@@ -274,11 +296,12 @@ def test_the_public_api_stands_in_when_the_private_one_has_changed(device, monke
     def changed(*_):
         raise AttributeError("_internal")
 
-    assert isinstance(device._gpu.commands, commands.RawCommands)
+    with device._gpu.in_use():
+        assert isinstance(device._gpu.commands, commands.RawCommands)
     monkeypatch.setattr(commands, "RawCommands", changed)
     with rushlight.Device() as fallback:
-        assert isinstance(fallback._gpu.commands, commands.PublicCommands)
         layer, counter = (rushlight.load(data, device=fallback) for data in (LAYER, programs.counter()))
+        assert isinstance(fallback._gpu.commands, commands.PublicCommands)
         for count in (6, 1, 0, 6):
             check(layer, count)
         counter([1])

@@ -18,7 +18,7 @@ _LOADING = ("data", "tokenizer", "weights", "context", "kv_cache", "precision")
 def open_llm(given: Mapping[str, Any]) -> Iterator[rushlight.LLM]:
     from rushlight.llm.model import importing_meanwhile
 
-    with importing_meanwhile():
+    with importing_meanwhile(given["library"]):
         device = rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"])
     with device:
         yield rushlight.LLM(given["model"], device=device, **{name: given[name] for name in _LOADING})

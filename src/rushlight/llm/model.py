@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rushlight.api.device import Device, gpu_of
-from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
 from rushlight.llm.stream import Completion, Stream
 from rushlight.llm.text import Detokenizer
 from rushlight.llm.turns import Turns
+from rushlight.runtime.libraries import library, preferred_library
 
 if TYPE_CHECKING:
+    from rushlight.core.dtypes import Array
     from rushlight.formats.files import File
     from rushlight.llm.defaults import Options
     from rushlight.llm.source import Name
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from rushlight.llm.tokenizer import Tokenizer
     from rushlight.runtime.executor import Run
 
-Prompt = str | Sequence[int] | Array
+    Prompt = str | Sequence[int] | Array
 
 
 class LLM:
@@ -62,7 +63,7 @@ class LLM:
         kv_cache: str = "f16",
         precision: str = "f32",
     ) -> None:
-        with importing_meanwhile():
+        with importing_meanwhile() if device is None else nullcontext():
             gpu = gpu_of(device)
         from rushlight.llm.engine import load_engine
         from rushlight.llm.source import read_source
@@ -179,8 +180,9 @@ class LLM:
 
 
 @contextmanager
-def importing_meanwhile() -> Iterator[None]:
-    """A driver takes a second to start, without the interpreter's lock: time enough for our imports."""
+def importing_meanwhile(library_name: str | None = None) -> Iterator[None]:
+    """A driver starts slowly, and without the interpreter's lock: time enough for our imports."""
+    library(library_name or preferred_library())  # Ours would only hold this import up.
     with ThreadPoolExecutor(1) as pool:
         for module in ("rushlight.llm.source", "rushlight.llm.engine"):
             pool.submit(import_module, module)

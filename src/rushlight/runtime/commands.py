@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.runtime.libraries import Library
+
+if TYPE_CHECKING:
+    from rushlight.core.dtypes import Array
 
 Launch = tuple[Any, Any, int, int]
 """A pipeline, its bind group, and the grid's x and y."""
@@ -22,6 +24,8 @@ class Copy(NamedTuple):
     source: Any
     destination: Any
     size: int
+    offset: int = 0
+    """Where the bytes go in the destination."""
 
 
 Reading = Callable[[], bytearray | None]
@@ -52,8 +56,8 @@ class PublicCommands:
             compute.set_bind_group(0, bind_group)
             compute.dispatch_workgroups(x, y)
         compute.end()
-        for source, destination, size in copies:
-            encoder.copy_buffer_to_buffer(source, 0, destination, 0, size)
+        for source, destination, size, offset in copies:
+            encoder.copy_buffer_to_buffer(source, 0, destination, offset, size)
         self._device.queue.submit([encoder.finish()])
 
     def read(self, staging: Any, size: int) -> Reading:
@@ -99,9 +103,9 @@ class RawCommands:
         try:
             if launches:
                 self._record(encoder, launches)
-            for source, destination, size in copies:
+            for source, destination, size, offset in copies:
                 lib.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, source._internal, 0, destination._internal, 0, size
+                    encoder, source._internal, 0, destination._internal, offset, size
                 )
             commands = self._checked.wgpuCommandEncoderFinish(encoder, null)
             self._checked.wgpuQueueSubmit(self._queue, 1, [commands])

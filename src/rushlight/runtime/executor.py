@@ -78,7 +78,8 @@ class Executable:
             if buffer.key is not None:
                 data = weights[buffer.key]()  # Slow for a checkpoint, so other threads keep the device.
                 with gpu.in_use():
-                    gpu.upload(handle, data)
+                    self._staging.write(handle, data)
+        self._staging.finish_loading()
 
     def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[Launch]:
         """A launch for each dispatch, with registers where its grid will be."""

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.plan.profile import Profile
-from rushlight.plan.schema import Shader
 from rushlight.runtime.adapters import Adapter
 from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
 from rushlight.runtime.libraries import MATRIX_FEATURE, claim_drivers, is_forked
+
+if TYPE_CHECKING:  # They need NumPy, which is better imported while the driver starts.
+    from rushlight.core.dtypes import Array
+    from rushlight.plan.schema import Shader
 
 # Uploads wait in host memory until the next submission, so a large model goes up in instalments.
 _UPLOAD_BYTES = 64 << 20
@@ -37,6 +40,11 @@ class Stats:
 
 
 class Gpu:
+    """It opens on a thread of its own, while the caller plans its model. `in_use` waits for that."""
+
+    handle: Any = None
+    commands: Commands
+
     def __init__(self, adapter: Adapter, profile: Profile, memory_limit: int | None) -> None:
         self.adapter = adapter
         self.profile = profile
@@ -51,11 +59,14 @@ class Gpu:
         self._layouts: dict[tuple[bool, ...], Any] = {}
         self._abandoned: list[Any] = []
         self._unflushed = 0
-        with self.in_use():
-            self.handle = self._open()
-        self.commands: Commands = fastest_commands(adapter.library, self.handle)
+        threading.Thread(target=self._open_early, name="rushlight-device").start()
 
-    def _open(self) -> Any:
+    def _open_early(self) -> None:
+        """If this fails, the first use tries again and reports why."""
+        with suppress(DeviceError), self.in_use():
+            pass
+
+    def _open(self) -> None:
         wanted = {
             "timestamp-query": True,
             "shader-f16": self.profile.f16,
@@ -63,7 +74,7 @@ class Gpu:
             MATRIX_FEATURE: self.profile.matrix_lanes > 0,
         }
         offered = self.adapter.handle
-        return offered.request_device_sync(
+        handle = offered.request_device_sync(
             required_features=[name for name, used in wanted.items() if used and name in offered.features],
             required_limits={
                 name: value
@@ -71,6 +82,7 @@ class Gpu:
                 if value and name.startswith(("max-storage-buffer", "max-buffer", "max-compute"))
             },
         )
+        self.commands, self.handle = fastest_commands(self.adapter.library, handle), handle
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -80,6 +92,8 @@ class Gpu:
             if self.closed:
                 raise DeviceError("the device is closed; make a new Device and load the model again")
             try:
+                if self.handle is None:
+                    self._open()
                 self._destroy_abandoned()
                 yield
             except (self.adapter.library.api.GPUError, RuntimeError, DeviceError) as error:
@@ -92,7 +106,7 @@ class Gpu:
         if is_forked():  # The lock may be held by a thread that the fork left behind.
             return
         with self._lock:
-            if not self.closed:
+            if self.handle is not None and not self.closed:
                 self.handle.destroy()
             self.closed = True
             self.stats.live_bytes = 0

@@ -91,10 +91,14 @@ def has_dawn() -> bool:
     return importlib.util.find_spec("wgpudawn") is not None
 
 
+def preferred_library() -> str:
+    return "dawn" if has_dawn() else "wgpu"
+
+
 @cache
 def library(name: str) -> Library:
     if name == "wgpu":
-        import wgpu
+        import wgpu.backends.wgpu_native
 
         return Library(name, wgpu, "wgpu.backends.wgpu_native", "subgroup", compiles_in_parallel=True)
     if name != "dawn":

@@ -1,4 +1,4 @@
-"""The buffers through which a program's results come down, and its large inputs go up."""
+"""The buffers through which a program's results come down, and its weights and large inputs go up."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from rushlight.runtime.owned import OwnedBuffers
 
 # For a write above this size Dawn allocates afresh on each call: 27 ms for 19 MB, measured on an H100.
 _LARGEST_QUEUED_WRITE = 4 << 20
+_PIECE_BYTES = 16 << 20
 
 
 class Staging:
@@ -22,7 +23,7 @@ class Staging:
         self._gpu = gpu
         self._owned = owned
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._uploads: dict[int, Any] = {}
+        self._upload: Any = None
 
     def take(self, size: int) -> Any:
         """A buffer to read through."""
@@ -38,14 +39,21 @@ class Staging:
             self._owned.destroy(staging)
 
     def write(self, buffer: Any, data: Array) -> None:
-        if buffer.size > _LARGEST_QUEUED_WRITE and buffer.size not in self._uploads:
-            self._uploads[buffer.size] = self._owned.create(buffer.size, "MAP_WRITE|COPY_SRC")
-        staging = self._uploads.get(buffer.size)
+        if buffer.size > _LARGEST_QUEUED_WRITE and self._upload is None:
+            self._upload = self._owned.create(_PIECE_BYTES, "MAP_WRITE|COPY_SRC")
         # It is left mapped only if Ctrl-C cut an earlier write short.
-        if staging is None or data.nbytes <= _LARGEST_QUEUED_WRITE or staging.map_state != "unmapped":
+        if data.nbytes <= _LARGEST_QUEUED_WRITE or self._upload.map_state != "unmapped":
             self._gpu.upload(buffer, data)
             return
-        staging.map_sync("WRITE")
-        staging.write_mapped(data)
-        staging.unmap()
-        self._gpu.submit([], [Copy(staging, buffer, data.nbytes)])
+        for start in range(0, data.nbytes, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            self._upload.map_sync("WRITE")
+            self._upload.write_mapped(piece)
+            self._upload.unmap()
+            self._gpu.submit([], [Copy(self._upload, buffer, piece.nbytes, start)])
+
+    def finish_loading(self) -> None:
+        """Most programs have no large input, and so no more use for the buffer that their weights took."""
+        if self._upload is not None:
+            self._owned.destroy(self._upload)
+            self._upload = None

@@ -11,6 +11,7 @@ import json
 import mmap
 import struct
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
@@ -21,6 +22,7 @@ from rushlight.core.errors import FormatError
 VERSION = 1
 _HEADER = b"RUSHQWTS" + struct.pack("<Q", VERSION)
 _FOOTER = struct.Struct("<QQ")
+_SUMMING_THREADS = 8
 
 
 class CacheFile:
@@ -41,7 +43,11 @@ class CacheFile:
 
     def is_intact(self) -> bool:
         """A sum, unlike a CRC, runs at the speed of memory, and every start waits for it."""
-        return len(self._data) % 8 == 0 and _sum(np.frombuffer(self._data, np.uint8)[:-8]) == self._checksum
+        if len(self._data) % 8:
+            return False
+        parts = np.array_split(np.frombuffer(self._data, "<u8")[:-1], _SUMMING_THREADS)
+        with ThreadPoolExecutor(_SUMMING_THREADS) as pool:
+            return bool(sum(pool.map(_sum, parts)) % 2**64 == self._checksum)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
