@@ -90,8 +90,8 @@ def test_every_route_that_is_offered_is_taken(device):
 
 
 def test_every_route_in_the_source_is_offered(device):
-    # No op samples a token; and a GPU is never offered a software adapter's routes.
-    exempt = {"sampling.py"} | (set() if device._gpu.profile.matrix_lanes else {"tensor_cores.py"})
+    # No op samples a token, and no case uses tensor cores. tests/llm and tests/kernels cover those.
+    exempt = {"sampling.py", "tensor_cores.py"}
     if not device._gpu.profile.software:
         pytest.skip("only a software adapter is offered both kinds of kernel")
     sites = {

@@ -88,9 +88,10 @@ def _check(method: Method, call: Expectation, script: Script, software: bool) ->
 
 @contextmanager
 def _compiling_for(device: Device, script: Script, gpu_kernels: bool) -> Iterator[None]:
+    """Tensor cores stay out: they would take the routes that a case names, with operands rounded to f16."""
     gpu = gpu_of(device)
-    profile = gpu.profile
-    gpu.profile = replace(profile.with_limits(script.limits), software=profile.software and not gpu_kernels)
+    profile, software = gpu.profile, gpu.profile.software and not gpu_kernels
+    gpu.profile = replace(profile.with_limits(script.limits), software=software, matrix_size=0)
     try:
         yield
     finally:
