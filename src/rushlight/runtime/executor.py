@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -83,12 +83,15 @@ class Executable:
 
     def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[Launch]:
         """A launch for each dispatch, with registers where its grid will be."""
-        launches = []
-        for dispatch in method.dispatches:
-            buffers = [self._symbols, *(self.buffers[buffer] for buffer in dispatch.buffers)]
-            bind_group = self.gpu.bind(self.plan.shaders[dispatch.shader], buffers)
-            launches.append((pipelines[dispatch.shader], bind_group, *dispatch.grid))
-        return launches
+
+        @cache  # A step's routes mostly bind the same buffers.
+        def bind_group(writes: tuple[bool, ...], buffers: tuple[int, ...]) -> Any:
+            return self.gpu.bind(writes, [self._symbols, *(self.buffers[buffer] for buffer in buffers)])
+
+        return [
+            (pipelines[d.shader], bind_group(self.plan.shaders[d.shader].writes, d.buffers), *d.grid)
+            for d in method.dispatches
+        ]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -187,20 +187,20 @@ class Gpu:
             self.stats.pipelines_created += 1
         return [found[shader] for shader in shaders]
 
-    def layout(self, shader: Shader) -> Any:
-        if shader.writes not in self._layouts:
-            kinds = ["uniform", *("storage" if writes else "read-only-storage" for writes in shader.writes)]
-            self._layouts[shader.writes] = self.handle.create_bind_group_layout(
+    def _layout(self, writes: tuple[bool, ...]) -> Any:
+        if writes not in self._layouts:
+            kinds = ["uniform", *("storage" if written else "read-only-storage" for written in writes)]
+            self._layouts[writes] = self.handle.create_bind_group_layout(
                 entries=[
                     {"binding": binding, "visibility": "COMPUTE", "buffer": {"type": kind}}
                     for binding, kind in enumerate(kinds)
                 ]
             )
-        return self._layouts[shader.writes]
+        return self._layouts[writes]
 
-    def bind(self, shader: Shader, buffers: Sequence[Any]) -> Any:
+    def bind(self, writes: tuple[bool, ...], buffers: Sequence[Any]) -> Any:
         return self.handle.create_bind_group(
-            layout=self.layout(shader),
+            layout=self._layout(writes),
             entries=[
                 {"binding": binding, "resource": {"buffer": buffer, "offset": 0, "size": buffer.size}}
                 for binding, buffer in enumerate(buffers)
@@ -210,7 +210,9 @@ class Gpu:
     def _compile(self, shaders: Sequence[Shader]) -> list[Any]:
         """In parallel: on our threads where the library allows them, and otherwise on its own."""
         handle = self.handle
-        layouts = [handle.create_pipeline_layout(bind_group_layouts=[self.layout(s)]) for s in shaders]
+        layouts = [
+            handle.create_pipeline_layout(bind_group_layouts=[self._layout(s.writes)]) for s in shaders
+        ]
 
         def start(shader: Shader, layout: Any) -> Any:
             module = handle.create_shader_module(label=shader.kernel, code=shader.source)
