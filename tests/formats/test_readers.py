@@ -54,6 +54,22 @@ def test_a_list_counts_each_time_that_it_is_passed():
     refused(method, "operands, which is the limit")
 
 
+def test_outputs_are_counted():
+    method = Method()
+    refused(method.returns(*[method.input((2,))] * (pte.MOST_OUTPUTS + 1)), "outputs, and the limit is 16384")
+
+
+def test_steps_share_the_list_of_the_outputs_that_they_serve():
+    method = Method()
+    x = method.input((2, 2))
+    for axis in (0, 1, 0):
+        x = method.call("aten::_softmax.out", x, axis, False, shape=(2, 2))
+    first, *others = plan(pte_writer.pte(forward=method.returns(*[x] * 100))).methods["forward"].steps
+    assert first.serves == tuple(range(100))
+    assert others
+    assert all(step.serves is first.serves for step in others)
+
+
 def test_tables_cannot_share_vectors_without_end():
     method = Method()
     method.returns([method.input((2,))] * 5000)

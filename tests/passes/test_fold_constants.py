@@ -54,6 +54,17 @@ def test_nothing_is_read_before_the_upload():
     assert len(nodes_of(fold_constants(graph_of(lambda x: x + unread * 2, (4,))), Map)) == 1
 
 
+def test_long_work_on_a_small_constant_is_left_to_the_device():
+    def function(x):
+        y = ir.broadcast_to(constant(2, 1), (2, 30_000))
+        for _ in range(100):
+            y = y * 0.99
+        return x + y
+
+    after = rewritten(graph_of(function, (30_000,)), [fold_constants], (randn(30_000),))
+    assert 50 < len(nodes_of(after, Map)) < 100
+
+
 def shared(x):
     weight = constant(300, 300)
     return x * weight + weight * 2

@@ -24,7 +24,7 @@ from rushlight.plan.integers import Assembler
 from rushlight.plan.profile import Profile
 from rushlight.plan.validate import validate
 
-# Stands for the state among the positions of the outputs that a step serves.
+# What a step serves is a mask with a bit for each output. A step that the state needs has them all.
 _STATE = -1
 
 
@@ -98,17 +98,20 @@ class _MethodAssembler:
 
     def _serves(self, lowered: Sequence[Lowered]) -> list[tuple[int, ...] | None]:
         """Backward liveness from each output and from the state: what lets a call skip steps."""
-        needs: defaultdict[Value, set[int]] = defaultdict(set)
+        needs: defaultdict[Value, int] = defaultdict(int)
         for position, value in self._outputs.items():
-            needs[unreshaped(value)].add(position)
+            needs[unreshaped(value)] |= 1 << position
+        positions: dict[int, tuple[int, ...] | None] = {_STATE: None}
         serves = []
         for step in reversed(lowered):
-            served = set().union(*(needs[x] for x in step.writes))
-            if any(isinstance(owner(x).op, State) for x in step.writes):
-                served.add(_STATE)
+            served = 0
+            for value in step.writes:
+                served |= _STATE if isinstance(owner(value).op, State) else needs[value]
             for value in step.reads:
                 needs[value] |= served
-            serves.append(None if _STATE in served else tuple(sorted(served)))
+            if served not in positions:
+                positions[served] = tuple(position for position in self._outputs if served >> position & 1)
+            serves.append(positions[served])
         return serves[::-1]
 
     def _step(self, step: Lowered, serves: tuple[int, ...] | None, readers: Counter[Value]) -> schema.Step:

@@ -52,7 +52,7 @@ class _Cone(NamedTuple):
 
 def fuse(graph: Graph, storage_buffers: int) -> list[Group]:
     """The steps, in an order in which they can run."""
-    nodes = graph.nodes()
+    nodes = list(graph.nodes())
     stored = {unreshaped(value) for value in graph.roots}
     for node in nodes:
         stored.update(() if node.op.inlines else node.outputs)

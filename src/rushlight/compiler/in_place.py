@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rushlight.core.time_limit import check_time
 from rushlight.ir.graph import Graph, Node, Value, substitute
 from rushlight.ir.leaves import Constant, Input, State
 from rushlight.ir.movement import Copy
@@ -17,6 +18,7 @@ def is_given(value: Value) -> bool:
 
 def owner(value: Value) -> Value:
     """The first of the values that follow one another in `value`'s buffer."""
+    check_time()
     while (position := value.op.overwrites.get(value.node.outputs.index(value))) is not None:
         value = value.inputs[position]
     return value

@@ -33,6 +33,8 @@ _EXTERNAL = 1
 MOST_OPS = 20_000
 BYTES_PER_FURTHER_OP = 1024
 _OPERANDS_PER_OP = 16
+# Each step of a plan lists the outputs that it serves.
+MOST_OUTPUTS = 16_384
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def read_pte(data: memoryview, external: Mapping[str, memoryview]) -> list[Metho
 
 
 def _check_work(methods: Sequence[Method], most: int) -> None:
+    if (outputs := max((len(method.outputs) for method in methods), default=0)) > MOST_OUTPUTS:
+        raise UnsupportedError(f"a method has {outputs} outputs, and the limit is {MOST_OUTPUTS}; join some")
     operands = 0
     for ops, (values, arguments) in enumerate(_uses(methods)):
         for position in arguments:

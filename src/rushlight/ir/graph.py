@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeAlias
@@ -150,8 +150,11 @@ class Graph:
     def roots(self) -> list[Value]:
         return [*self.outputs, *self.updates.values()]
 
-    def nodes(self) -> Sequence[Node]:
-        return self._nodes
+    def nodes(self) -> Iterator[Node]:
+        """Operands first. Every pass walks these, so the time limit reaches them all."""
+        for node in self._nodes:
+            check_time()
+            yield node
 
     @cached_property
     def _nodes(self) -> Sequence[Node]:

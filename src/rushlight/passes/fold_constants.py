@@ -19,6 +19,9 @@ from rushlight.ir.views import View
 _MOST_ELEMENTS = 1 << 24
 # A result up to this size is kept even if it takes more room on the device than what it is made of.
 _SPARE_BITS = 8 << 18
+# The host computes at most this many elements for each that it reads, and a few more. The rest is the GPU's.
+_WORK_PER_ELEMENT = 16
+_SPARE_WORK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class _Recipe:
 
     key: str
     sources: frozenset[Value]
+    work: int
+    """The elements that are computed on the way."""
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -41,6 +46,9 @@ def fold_constants(graph: Graph) -> Graph:
         key = hashlib.sha256(repr((value.op, [part.key for part in parts])).encode()).hexdigest()
         own = [value] if isinstance(value.op, Constant) else []
         sources = frozenset(own).union(*(part.sources for part in parts))
+        work = expr.upper(value.numel) + sum(part.work for part in parts)
+        if work > _WORK_PER_ELEMENT * sum(expr.upper(x.numel) for x in sources) + _SPARE_WORK:
+            continue
         fits = _bits(value) <= sum(_bits(x) for x in sources if uses[x] == 1)
         if isinstance(value.op, View):  # Reordered, a convolution's weight is read in wide loads.
             is_gain = fits and not value.op.is_dense and value.numel == value.inputs[0].numel
@@ -48,7 +56,7 @@ def fold_constants(graph: Graph) -> Graph:
             is_gain = False
         elif not (is_gain := fits or _bits(value) <= _SPARE_BITS):
             continue
-        recipes[value] = _Recipe(key, sources)
+        recipes[value] = _Recipe(key, sources, work)
         if is_gain and sources:
             shape = tuple(map(expr.upper, value.shape))
             folded = Constant(key, shape, value.dtype, partial(computed, value))()

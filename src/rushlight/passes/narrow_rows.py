@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 
 def narrow_rows(graph: Graph) -> Graph:
-    nodes = graph.nodes()
+    nodes = list(graph.nodes())
     wanted: defaultdict[Value, set[Window | None]] = defaultdict(set)
     for value in graph.roots:
         wanted[value].add(None)
