@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import tracemalloc
 
 import pytest
 
@@ -9,6 +10,7 @@ import rushlight
 from rushlight.ops import LOWERINGS
 from tests.support import fuzzing
 from tests.support.llama_export import export_llama
+from tests.support.pte_writer import Delegate
 
 
 def plans_of(target, inputs):
@@ -46,3 +48,48 @@ def test_every_op_with_random_arguments(count):
         assert not any("injected" in shader.source for shader in plan.shaders)
         planned += 1
     assert planned > len(LOWERINGS) * count // 5
+
+
+def peak_bytes(blobs):
+    """The most memory that planning takes. A delegate's length says whether its inputs are dynamic."""
+    both = [blob + bytes(-len(blob) % 8 + static) for blob in blobs for static in (0, 4)]
+    tracemalloc.start()
+    try:
+        list(map(bool, plans_of("vk00", both)))
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("factor", [2.0, 1.1])
+def test_scaling_a_vast_axis_takes_no_memory(factor):
+    graph = Delegate()
+    x = graph.input((1, 1, fuzzing.VAST))
+    graph.returns(graph.call("aten.upsample_nearest1d.vec", x, None, [factor], shape=()))
+    assert peak_bytes([graph.blob()]) < fuzzing.VAST // 2
+
+
+def test_vast_scales_take_no_memory():
+    graph, shape = Delegate(), (fuzzing.VAST, 1)
+    scales = graph.call("aten.full.default", list(shape), 0.5, shape=shape)
+    table, ids = graph.input(shape, "int8"), graph.input((2,), "int32")
+    op = "quantized_decomposed.embedding_byte.default"
+    graph.returns(graph.call(op, table, scales, scales, -128, 127, ids, shape=(2, 1)))
+    assert peak_bytes([graph.blob()]) < fuzzing.VAST // 2
+
+
+@pytest.mark.slow
+def test_every_op_with_vast_arguments():
+    calls = [
+        fuzzing.random_call(op, random.Random(f"{op}{i}"), vast=True) for op in LOWERINGS for i in (0, 1)
+    ]
+    assert peak_bytes(calls) < fuzzing.VAST // 2
+
+
+@pytest.mark.parametrize("sizes", [lambda x: "text", lambda x: [x], lambda x: [1.5]])
+def test_sizes_that_are_no_integers(sizes):
+    graph = Delegate()
+    x = graph.input(())
+    graph.returns(graph.call("aten.expand_copy.default", x, sizes(x), shape=()))
+    with pytest.raises(rushlight.Error, match="cannot take the arguments"):
+        fuzzing.plan_delegate(graph.blob())

@@ -155,6 +155,17 @@ def test_only_an_empty_or_causal_mask_is_dropped(mask, operands, offset):
     assert (len(node.inputs), node.op.causal_offset) == (operands, offset)
 
 
+def test_a_mask_that_is_long_to_work_out_is_kept():
+    def function(q):
+        mask = ir.unsqueeze(ir.iota(2048), 1) >= ir.iota(2048)
+        for _ in range(20):
+            mask = mask & mask
+        return ir.attention(q, q, q, mask)
+
+    [node] = nodes_of(simplify_attention(graph_of(function, (1, 2048, 1, 4))), Attention)
+    assert (len(node.inputs), node.op.causal_offset) == (4, None)
+
+
 def test_a_causal_mask_matches_the_plain_lowering_on_a_device():
     graph = masked(np.tri(3, 5, 2, dtype=bool))
     fused, plain = dispatch_counts(graph, (randn(1, 3, 2, 4), randn(1, 5, 2, 4)))

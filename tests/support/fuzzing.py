@@ -32,6 +32,7 @@ from rushlight.plan.profile import BASELINE
 from tests.support import programs
 from tests.support.pte_writer import Delegate, Method, pte
 
+VAST = 1 << 27
 _DTYPES = ["float32", "float16", "int32", "int64", "bool", "int8", "uint8"]
 _EDGES = [0, 1, 2, 3, 4, 7, 16, 17, 255, 65536, 2**24, 2**31 - 1, 2**31, 2**32 - 2, 2**32 - 1]
 
@@ -70,8 +71,11 @@ def around(blob: bytes) -> bytes:
     return pte(forward=method.returns(*outputs))
 
 
-def random_call(op: str, generator: random.Random, *, text: str = "text") -> bytes:
-    """A delegate with one call of `op`, whose arguments are mostly of the kinds that its lowering names."""
+def random_call(op: str, generator: random.Random, *, text: str = "text", vast: bool = False) -> bytes:
+    """A delegate with one call of `op`, whose arguments are mostly of the kinds that its lowering names.
+
+    With `vast`, many tensors have an axis of VAST elements, which costs the file nothing.
+    """
     graph, choose = Delegate(), generator.choice
     rank, size = generator.randint(0, 4), choose([1, 2, 4, 8])
     usual = "float32" if generator.random() < 0.7 else choose(_DTYPES)
@@ -88,9 +92,19 @@ def random_call(op: str, generator: random.Random, *, text: str = "text") -> byt
     def tensor():
         shape = [rarely([0, 1, 3], size) for _ in range(rarely(range(6), choose([rank, rank, 1])))]
         dtype = rarely(_DTYPES, usual)
+        if vast and shape and generator.random() < 0.6:
+            return vast_tensor(len(shape), dtype)
         return (
             graph.constant(np.ones(shape, dtype)) if generator.random() < 0.3 else graph.input(shape, dtype)
         )
+
+    def vast_tensor(axes, dtype):
+        shape = [1] * axes
+        shape[generator.randrange(axes)] = VAST
+        if generator.random() < 0.5:
+            return graph.input(shape, dtype)
+        one = graph.constant(np.ones([1] * axes, dtype))
+        return graph.call("aten.expand_copy.default", one, shape, False, shape=shape, dtype=dtype)
 
     makers = {
         r"(Sequence|list)\[Value": lambda: [tensor() for _ in range(generator.randint(1, 3))],

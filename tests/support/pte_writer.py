@@ -98,6 +98,8 @@ class Delegate(_Graph):
                 return self._add(10, value)
             case [Ref(), *_]:
                 return self._add(9, np.array(self._positions(value), np.int32))
+            case [float(), *_]:
+                return self._add(7, np.array(value, np.float64))
         return self._add(6, np.array(value, np.int64))
 
 

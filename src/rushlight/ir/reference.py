@@ -9,6 +9,7 @@ import numpy as np
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.expr import Size
+from rushlight.core.time_limit import check_time
 from rushlight.ir.graph import Graph, Live, Primitive, Value, ancestors
 from rushlight.ir.leaves import State
 from rushlight.ir.reductions import Composite
@@ -44,6 +45,7 @@ def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], live: Live) -
     arrays = dict(known)
     unknown = [root for root in roots if root not in known]
     for node in ancestors(unknown, lambda node: [value for value in node.inputs if value not in known]):
+        check_time()
         with np.errstate(all="ignore"):
             if isinstance(node.op, Composite) and type(node.op).evaluate is Primitive.evaluate:
                 parts = node.op.decompose(*node.inputs)

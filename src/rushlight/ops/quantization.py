@@ -27,6 +27,9 @@ from rushlight.ir.reference import evaluate
 from rushlight.ir.views import layout, unreshaped
 from rushlight.ops.registry import lowers
 
+# A few bytes of a file can declare a vast tensor of repeats, which the host must not spell out.
+_MOST_REPEATED = 1 << 22
+
 
 def stored_weight(codes: Value, scales: Value, group: int) -> Value:
     """`codes [N, K]` times `scales [N, K / group]`, in the form that products and lookups read in place."""
@@ -185,8 +188,11 @@ def _scalar(x: Operand) -> Operand:
 
 
 def _constant_array(x: Value) -> Array | None:
-    known = isinstance(layout(x)[0].op, Constant | Fill) and all(isinstance(size, int) for size in x.shape)
-    return evaluate([x], {}, expr.upper)[0] if known else None
+    base = layout(x)[0]
+    if not isinstance(base.op, Constant | Fill) or not all(isinstance(size, int) for size in x.shape):
+        return None
+    stored = expr.upper(base.numel) if isinstance(base.op, Constant) else 0
+    return evaluate([x], {}, expr.upper)[0] if expr.upper(x.numel) <= max(stored, _MOST_REPEATED) else None
 
 
 def _code_range(dtype: object, low: int | None, high: int | None) -> tuple[int, int]:

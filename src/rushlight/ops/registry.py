@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, TypeVar
 
 from rushlight.core.dtypes import DType
@@ -20,6 +21,13 @@ from rushlight.ir import Value, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COERCIONS: dict[str, type] = {"int": int, "Size": int, "float": float, "bool": bool}
+_LIST_ITEMS: dict[str, type | UnionType] = {
+    "Sequence[Value": Value | None,
+    "Sequence[float": int | float,
+    "Sequence": int | Expr,
+    "Axes": int,
+    "object": object,
+}
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,17 @@ class Lowering:
 
 
 def _coerced(argument: Any, annotation: str) -> Any:
+    """A damaged file can pass anything, and Python would multiply a string or a list as if it were a size."""
+    if isinstance(argument, str) and not annotation.startswith(("str", "object")):
+        raise TypeError(f"{argument!r} is text")
+    if isinstance(argument, list | tuple):
+        items = next((kinds for name, kinds in _LIST_ITEMS.items() if name in annotation), None)
+        if items is None or not all(isinstance(item, items) for item in argument):
+            raise TypeError(f"{argument!r} is no {annotation}")
     kind = _COERCIONS.get(annotation.removesuffix(" | None"))
     if kind is None or isinstance(argument, Expr) or (argument is None and annotation.endswith(" | None")):
         return argument
-    if not isinstance(argument, int | float):  # A damaged file can pass anything.
+    if not isinstance(argument, int | float):
         raise TypeError(f"{argument!r} is not a number")
     return kind(argument)
 
@@ -66,7 +81,9 @@ def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], F
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
         annotations = tuple(
-            str(p.annotation) for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+            "Operand" if p.annotation is p.empty else str(p.annotation)  # A lambda has none.
+            for p in parameters.values()
+            if p.kind is p.POSITIONAL_OR_KEYWORD
         )
         takes_dtype = "dtype" in parameters and parameters["dtype"].kind is inspect.Parameter.KEYWORD_ONLY
         for name in names:

@@ -22,6 +22,7 @@ from rushlight.ops.windows import along, gathered
 
 # ATen's numbers for what lies beyond an image. 1 repeats the border.
 _ZEROS, _REFLECTION = 0, 2
+_LONGEST_CHECKED_AXIS = 1 << 22
 
 
 class Filter(NamedTuple):
@@ -160,10 +161,16 @@ def _scaled(size: Size, factor: float) -> Size:
     if isinstance(size, int):
         return math.floor(size * factor)
     ratio = Fraction(factor).limit_denominator(1 << 12)
-    sizes = np.arange(expr.upper(size) + 1)
-    if not np.array_equal(np.floor(sizes * factor), sizes * ratio.numerator // ratio.denominator):
+    if ratio != factor and not _floors_alike(factor, ratio, expr.upper(size)):
         raise UnsupportedError(f"a dynamic axis cannot be scaled by {factor}; pass the size instead")
     return size * ratio.numerator // ratio.denominator
+
+
+def _floors_alike(factor: float, ratio: Fraction, largest: int) -> bool:
+    if largest > _LONGEST_CHECKED_AXIS:
+        return False
+    sizes = np.arange(largest + 1)
+    return np.array_equal(np.floor(sizes * factor), sizes * ratio.numerator // ratio.denominator)
 
 
 def _ratio(a: Size, b: Size) -> Operand:

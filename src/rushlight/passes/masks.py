@@ -16,6 +16,7 @@ from rushlight.passes.fold_constants import computed, is_static
 HIDDEN = -1e20
 """A term so low that any score added to it is lost in the rounding."""
 _MOST_ELEMENTS = 1 << 22
+_MOST_WORK = 1 << 26
 
 
 def unrepeated(x: Value) -> Value:
@@ -29,12 +30,12 @@ def unrepeated(x: Value) -> Value:
 
 def fixed(mask: Value) -> Array | None:
     """The elements, if they are the same on every call and few enough to work out here."""
-    for node in ancestors([mask]):
-        if not isinstance(node.op, Constant | Fill | Iota | View | Map | Pad | Concat):
-            return None
-        if not is_static(node.outputs[0]) or expr.upper(node.outputs[0].numel) > _MOST_ELEMENTS:
-            return None
-    return computed(mask)
+    steps = [node.outputs[0] for node in ancestors([mask])]
+    plain = Constant | Fill | Iota | View | Map | Pad | Concat
+    if not all(isinstance(x.op, plain) and is_static(x) for x in steps):
+        return None
+    sizes = [expr.upper(x.numel) for x in steps]
+    return computed(mask) if max(sizes) <= _MOST_ELEMENTS and sum(sizes) <= _MOST_WORK else None
 
 
 def may_hide_a_row(mask: Value) -> bool:
