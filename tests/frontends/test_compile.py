@@ -56,6 +56,11 @@ def test_arguments_and_results_keep_their_structure(device):
         program(*args)
 
 
+def test_keyword_examples_must_be_a_dict(device):
+    with pytest.raises(rushlight.Error, match="kwargs must be a dict"):
+        rushlight.compile(Function(torch.neg), (torch.ones(2),), "model.pte", device=device)
+
+
 def test_one_example_passed_twice_is_two_inputs(device):
     x = torch.ones(2)
     assert rushlight.compile(Function(torch.sub), (x, x), device=device)(x * 3, x).tolist() == [2, 2]

@@ -54,6 +54,8 @@ def example_inputs(
     """The examples as tensors of their own: `torch.export` takes one tensor passed twice for one input."""
     if not isinstance(args, tuple | list) and not (args is None and kwargs):
         raise InputError(f"example inputs must be a tuple, as in (x,), not {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs must be a dict of example inputs by name, not {type(kwargs).__name__}")
     examples = (tuple(args or ()), dict(kwargs or {}))
     examples = pytree.tree_map_only(np.ndarray, to_tensor, examples)
     return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), examples)  # type: ignore[no-any-return]
