@@ -1,5 +1,6 @@
 import numpy as np
 
+import rushlight
 from rushlight import ir
 from tests.support.graphs import Loaded, dim, graph_of, open_device
 
@@ -13,6 +14,13 @@ def test_large_and_small_inputs_take_turns_without_new_buffers():
         np.testing.assert_array_equal(loaded.executable.submit("forward", [3 * x, x]).result()[0], 2 * x)
         created.append(device.stats.buffers_created)
     assert len(set(created)) == 1
+
+
+def test_large_uploads_need_no_room_beyond_the_plan():
+    weight, x = np.random.default_rng(0).integers(0, 1000, (2, 1_200_000)).astype(np.float32)
+    with rushlight.Device(memory_limit=20 << 20) as device:
+        loaded = Loaded(graph_of(lambda x: x - ir.constant(weight), x.shape), device)
+        np.testing.assert_array_equal(loaded.executable.submit("forward", [x]).result()[0], x - weight)
 
 
 def test_a_weight_and_an_input_that_go_up_in_pieces():

@@ -49,6 +49,17 @@ def test_an_axis_that_turns_out_to_be_one_still_broadcasts():
     assert len(graph.symbols) == 1
 
 
+def test_an_axis_that_is_one_through_another_still_broadcasts():
+    def finish(trace, total):
+        twin = vector(trace, "twin")
+        total = total + twin
+        ir.require_equal(twin.shape[0], 1, "sizes")
+        return total + vector(trace, "free")
+
+    graph, _ = traced(finish)
+    assert [symbol.name for symbol in graph.symbols] == ["free"]
+
+
 def test_sizes_that_contradict_each_other():
     def finish(trace, total):
         return ir.concat([total + trace.input((size,), DType.F32) for size in (5, 6)], 0)

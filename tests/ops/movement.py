@@ -59,6 +59,13 @@ def views():
 
     yield Case("dynamic", dynamic, [randn(Dim("rows", min=3, max=7), 4, Dim("columns", min=3, max=9))])
 
+    def shared_numbers(x):
+        """A delegate stores 2.0 and 2 as one value, so a list of sizes can come to hold floats."""
+        rows, y = x.shape[0], x.clamp(-1.0, 1.0) + x.clamp(2.0, 4.0)
+        return y.view(rows, -1, 4), y.view(rows, 2, 4), y.repeat(rows, 1), y[None].expand(rows, -1, -1)
+
+    yield Case("shared_numbers", shared_numbers, [randn(ROWS, 8)])
+
     def copies(x):
         return {
             "transposed": aten.transpose_copy(x, 0, -1),

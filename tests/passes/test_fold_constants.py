@@ -65,6 +65,15 @@ def test_long_work_on_a_small_constant_is_left_to_the_device():
     assert 50 < len(nodes_of(after, Map)) < 100
 
 
+def test_results_that_share_their_work_share_one_allowance():
+    def function(x):
+        y = ir.broadcast_to(constant(2, 1), (2, 30_000)) * 0.5
+        return [x + y * (i + 2) for i in range(100)]
+
+    after = rewritten(graph_of(function, (30_000,)), [fold_constants], (randn(30_000),))
+    assert 1 < len(nodes_of(after, ir.Constant)) < 50
+
+
 def shared(x):
     weight = constant(300, 300)
     return x * weight + weight * 2

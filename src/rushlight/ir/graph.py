@@ -189,7 +189,7 @@ def ancestors(
 
 
 def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
-    """Rebuild a graph with some values replaced, merging nodes that come out the same.
+    """Rebuild a graph with some values replaced, merging nodes that then come out the same.
 
     A replacement is built on the old graph's values, which may be replaced in their turn.
     """

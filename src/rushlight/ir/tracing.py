@@ -1,7 +1,7 @@
 """Building a graph: its inputs, and what it comes to assume about their sizes.
 
 A comparison that cannot be decided never guesses. Where an op needs two sizes equal and one is a symbol,
-the symbol is replaced and the trace starts again; any other need becomes a guard that each call checks.
+the trace is run again with the symbol replaced; any other need becomes a guard that each call checks.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ LARGEST_HOST_INTEGER = 1 << 30
 
 # An early restart is cheap, but hundreds are not. After this many, a trace finds all that it can first.
 _PROMPT_RESTARTS = 8
+# Sizes that change what later ops need of their operands, so a trace cannot go on without knowing them.
+_BROADCASTING = (0, 1)
 
 
 class _Unified(BaseException):
@@ -67,9 +69,11 @@ class Trace:
             self._guards[Guard(left, right, message)] = None
 
     def unify(self, a: Size, b: Size) -> None:
-        """Restart with an axis replaced by the size that it must equal, if `a == b` implies one."""
-        if any(symbol.name in self.found for symbol in expr.symbols(a) | expr.symbols(b)):
-            return
+        """Have the next trace replace an axis by the size that it must equal, if `a == b` implies one."""
+        while any(symbol.name in self.found for symbol in expr.symbols(a) | expr.symbols(b)):
+            a, b = expr.substitute(a, self.found), expr.substitute(b, self.found)
+            if a in _BROADCASTING or b in _BROADCASTING:
+                raise _Unified
         factors = dict(expr.terms(a - b))
         sources = {symbol: self._sources[symbol] for symbol in expr.symbols(a - b) if symbol in self._sources}
         axes = {(at.input, at.axis): symbol for symbol, at in sources.items() if at.axis is not None}
@@ -82,7 +86,7 @@ class Trace:
             low, high = expr.bounds(size)
             if symbol.low <= low and high <= symbol.high:
                 self.found[symbol.name] = size
-                if len(self._solved) < _PROMPT_RESTARTS or size in (0, 1):  # These change what broadcasts.
+                if len(self._solved) < _PROMPT_RESTARTS or size in _BROADCASTING:
                     raise _Unified
                 return
 

@@ -28,7 +28,7 @@ from rushlight.ir.views import layout, unreshaped
 from rushlight.ops.registry import lowers
 
 # A few bytes of a file can declare a vast tensor of repeats, which the host must not spell out.
-_MOST_REPEATED = 1 << 22
+_MOST_REPEATED = 1 << 14
 
 
 def stored_weight(codes: Value, scales: Value, group: int) -> Value:

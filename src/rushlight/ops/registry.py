@@ -16,16 +16,17 @@ from typing import Any, TypeVar
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error, UnsupportedError
 from rushlight.core.expr import Expr
-from rushlight.ir import Value, cast
+from rushlight.ir import Operand, Value, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COERCIONS: dict[str, type] = {"int": int, "Size": int, "float": float, "bool": bool}
+_INTEGER = int | Expr
 _LIST_ITEMS: dict[str, type | UnionType] = {
     "Sequence[Value": Value | None,
     "Sequence[float": int | float,
-    "Sequence": int | Expr,
-    "Axes": int,
+    "Sequence": _INTEGER,
+    "Axes": _INTEGER,
     "object": object,
 }
 
@@ -56,13 +57,19 @@ class Lowering:
         return results
 
 
+def whole_if_possible(x: Operand) -> Operand:
+    """A delegate may store 1 as 1.0, and a whole factor keeps a size exact."""
+    return int(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**63 else x
+
+
 def _coerced(argument: Any, annotation: str) -> Any:
     """A damaged file can pass anything, and Python would multiply a string or a list as if it were a size."""
     if isinstance(argument, str) and not annotation.startswith(("str", "object")):
         raise TypeError(f"{argument!r} is text")
     if isinstance(argument, list | tuple):
-        items = next((kinds for name, kinds in _LIST_ITEMS.items() if name in annotation), None)
-        if items is None or not all(isinstance(item, items) for item in argument):
+        kinds = next((kinds for name, kinds in _LIST_ITEMS.items() if name in annotation), None)
+        argument = list(map(whole_if_possible, argument)) if kinds is _INTEGER else argument
+        if kinds is None or not all(isinstance(item, kinds) for item in argument):
             raise TypeError(f"{argument!r} is no {annotation}")
     kind = _COERCIONS.get(annotation.removesuffix(" | None"))
     if kind is None or isinstance(argument, Expr) or (argument is None and annotation.endswith(" | None")):

@@ -19,7 +19,7 @@ from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.elementwise import Map, is_map
 from rushlight.ir.leaves import Fill
 from rushlight.ir.views import layout
-from rushlight.ops.registry import lowers
+from rushlight.ops.registry import lowers, whole_if_possible
 
 # A float with a longer fraction may have been rounded to f32, as 0.1 is, and so no longer floors the same.
 _FINEST_FRACTION = 1024
@@ -50,11 +50,6 @@ def item(x: Value) -> Operand:
         [source] = base.inputs
         return item(ir.select(ir.reshape(source, [source.numel]), 0, view.offset))
     return ir.host_element(base, view.offset)
-
-
-def whole_if_possible(x: Operand) -> Operand:
-    """A delegate may store 1 as 1.0, and a whole factor keeps a size exact."""
-    return int(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**63 else x
 
 
 def _compute(name: str, on_sizes: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Operand:

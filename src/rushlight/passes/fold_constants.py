@@ -19,9 +19,10 @@ from rushlight.ir.views import View
 _MOST_ELEMENTS = 1 << 24
 # A result up to this size is kept even if it takes more room on the device than what it is made of.
 _SPARE_BITS = 8 << 18
-# The host computes at most this many elements for each that it reads, and a few more. The rest is the GPU's.
-_WORK_PER_ELEMENT = 16
-_SPARE_WORK = 1 << 20
+# The host's work, in elements, stays in proportion to the model's size. The rest is left to the device.
+_ALLOWED_PER_ELEMENT = 32
+_ALLOWED_PER_NODE = 8000
+_WORK_PER_NODE = 1000
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class _Recipe:
     key: str
     sources: frozenset[Value]
     work: int
-    """The elements that are computed on the way."""
+    """What computing it from its sources costs."""
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -39,6 +40,7 @@ def fold_constants(graph: Graph) -> Graph:
     uses = graph.use_counts()
     recipes: dict[Value, _Recipe] = {}
     replacements: dict[Value, Value] = {}
+    allowance = sum(_allowance(node.outputs[0]) for node in graph.nodes())
     for value in (node.outputs[0] for node in graph.nodes()):
         if not _is_foldable(value) or any(x not in recipes for x in value.inputs):
             continue
@@ -46,8 +48,8 @@ def fold_constants(graph: Graph) -> Graph:
         key = hashlib.sha256(repr((value.op, [part.key for part in parts])).encode()).hexdigest()
         own = [value] if isinstance(value.op, Constant) else []
         sources = frozenset(own).union(*(part.sources for part in parts))
-        work = expr.upper(value.numel) + sum(part.work for part in parts)
-        if work > _WORK_PER_ELEMENT * sum(expr.upper(x.numel) for x in sources) + _SPARE_WORK:
+        work = _WORK_PER_NODE + expr.upper(value.numel) + sum(part.work for part in parts)
+        if work > allowance:
             continue
         fits = _bits(value) <= sum(_bits(x) for x in sources if uses[x] == 1)
         if isinstance(value.op, View):  # Reordered, a convolution's weight is read in wide loads.
@@ -58,6 +60,7 @@ def fold_constants(graph: Graph) -> Graph:
             continue
         recipes[value] = _Recipe(key, sources, work)
         if is_gain and sources:
+            allowance -= work
             shape = tuple(map(expr.upper, value.shape))
             folded = Constant(key, shape, value.dtype, partial(computed, value))()
             replacements[value] = constant(computed(value)) if value.numel == 1 else folded
@@ -94,6 +97,11 @@ def _is_foldable(value: Value) -> bool:
     else:
         is_plain = isinstance(value.op, Constant | Fill | View | Pad | Concat) and value.dtype is not DType.I4
     return is_plain and is_static(value) and expr.upper(value.numel) <= _MOST_ELEMENTS
+
+
+def _allowance(value: Value) -> int:
+    stored = expr.upper(value.numel) if isinstance(value.op, Constant) else 0
+    return _ALLOWED_PER_NODE + _ALLOWED_PER_ELEMENT * stored
 
 
 def _bits(value: Value) -> int:

@@ -111,9 +111,12 @@ class Gpu:
             self.closed = True
             self.stats.live_bytes = 0
 
+    def has_room(self, size: int) -> bool:
+        return self.memory_limit is None or self.stats.live_bytes + size <= self.memory_limit
+
     def reserve(self, size: int) -> None:
         """Check a need before any of it is allocated, since some drivers crash rather than refuse."""
-        if self.memory_limit is not None and self.stats.live_bytes + size > self.memory_limit:
+        if self.memory_limit is not None and not self.has_room(size):
             raise DeviceError(
                 f"out of GPU memory: this needs {size / 2**20:.1f} MiB, and the limit of "
                 f"{self.memory_limit / 2**20:.1f} MiB has {self.stats.live_bytes / 2**20:.1f} MiB in use; "

@@ -39,10 +39,11 @@ class Staging:
             self._owned.destroy(staging)
 
     def write(self, buffer: Any, data: Array) -> None:
-        if buffer.size > _LARGEST_QUEUED_WRITE and self._upload is None:
+        if buffer.size > _LARGEST_QUEUED_WRITE and self._upload is None and self._gpu.has_room(_PIECE_BYTES):
             self._upload = self._owned.create(_PIECE_BYTES, "MAP_WRITE|COPY_SRC")
         # It is left mapped only if Ctrl-C cut an earlier write short.
-        if data.nbytes <= _LARGEST_QUEUED_WRITE or self._upload.map_state != "unmapped":
+        is_ready = self._upload is not None and self._upload.map_state == "unmapped"
+        if data.nbytes <= _LARGEST_QUEUED_WRITE or not is_ready:
             self._gpu.upload(buffer, data)
             return
         for start in range(0, data.nbytes, _PIECE_BYTES):
