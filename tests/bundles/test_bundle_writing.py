@@ -111,6 +111,9 @@ def test_a_file_and_the_working_directory_are_refused(program, tmp_path, monkeyp
         program.bundle("file")
     with pytest.raises(rushlight.Error, match="cannot write"):
         program.bundle("file/site")
+    for no_path in ("si\0te", 3):
+        with pytest.raises(rushlight.Error, match="the path of a folder"):
+            program.bundle(no_path)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])

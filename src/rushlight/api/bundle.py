@@ -23,8 +23,8 @@ def bundle_plans(
     files: Mapping[str, bytes] = {},
 ) -> None:
     """`page` names a folder in `player/pages`, and `files` are what that page needs besides."""
-    if not isinstance(folder, str | os.PathLike):
-        raise InputError(f"expected the path of a folder, not {type(folder).__name__}")
+    if not isinstance(folder, str | os.PathLike) or "\0" in os.fspath(folder):
+        raise InputError(f"expected the path of a folder, not {folder!r:.80}")
     player = resources.files("rushlight") / "player"
     sources = [player / "rushlight.js", player / "rushlight.d.ts"]
     for part in ("shared", page):
