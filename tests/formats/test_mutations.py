@@ -55,7 +55,8 @@ def peak_bytes(blobs):
     both = [blob + bytes(-len(blob) % 8 + static) for blob in blobs for static in (0, 4)]
     tracemalloc.start()
     try:
-        list(map(bool, plans_of("vk00", both)))
+        for _ in plans_of("vk00", both):
+            pass
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -40,6 +40,11 @@ def interpret(graph: Graph, inputs: Sequence[Array], state: dict[str, Array] | N
     return results[: len(graph.outputs)]
 
 
+def computed(value: Value) -> Array:
+    """The elements of a value that depends on no input, state or dynamic size."""
+    return evaluate([value], {}, expr.upper)[0]
+
+
 def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], live: Live) -> list[Array]:
     """The arrays of `roots`. Each op works in float64 and rounds its result to the declared type."""
     arrays = dict(known)

@@ -74,13 +74,14 @@ class Trace:
             a, b = expr.substitute(a, self.found), expr.substitute(b, self.found)
             if a in _BROADCASTING or b in _BROADCASTING:
                 raise _Unified
-        factors = dict(expr.terms(a - b))
-        sources = {symbol: self._sources[symbol] for symbol in expr.symbols(a - b) if symbol in self._sources}
+        difference = a - b
+        factors = dict(expr.terms(difference))
+        sources = {s: self._sources[s] for s in expr.symbols(difference) if s in self._sources}
         axes = {(at.input, at.axis): symbol for symbol, at in sources.items() if at.axis is not None}
         for _, symbol in sorted(axes.items(), reverse=True):
             if (factor := factors.get((symbol,))) is None:
                 continue
-            rest = b - a + factor * expr.symbol(symbol.name, *symbol.bounds)
+            rest = factor * expr.symbol(symbol.name, *symbol.bounds) - difference
             if symbol in expr.symbols(rest) or (size := expr.exact_quotient(rest, factor)) is None:
                 continue
             low, high = expr.bounds(size)

@@ -11,7 +11,7 @@ from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Expr, Size
 from rushlight.ir import Operand, Value
 from rushlight.ops import sizes
-from rushlight.ops.registry import lowers
+from rushlight.ops.registry import lowers, whole_if_possible
 
 
 @lowers("aten.full")
@@ -60,7 +60,7 @@ def arange_to(end: Operand, *_: object, dtype: DType) -> Value:
 def arange(start: Operand, end: Operand, step: Operand = 1, *_: object, dtype: DType) -> Value:
     if dtype is DType.I64:  # PyTorch then drops the fractions before it counts.
         start, end, step = map(sizes.trunc, (start, end, step))
-    start, end, step = map(sizes.whole_if_possible, (start, end, step))
+    start, end, step = map(whole_if_possible, (start, end, step))
     if step == 0:
         raise ShapeError("a range's step cannot be zero")
     span = sizes.sub(end, start)

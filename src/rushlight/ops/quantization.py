@@ -23,7 +23,7 @@ from rushlight.ir.quantization import (
     fit_codes,
     in_steps,
 )
-from rushlight.ir.reference import evaluate
+from rushlight.ir.reference import computed
 from rushlight.ir.views import layout, unreshaped
 from rushlight.ops.registry import lowers
 
@@ -192,7 +192,7 @@ def _constant_array(x: Value) -> Array | None:
     if not isinstance(base.op, Constant | Fill) or not all(isinstance(size, int) for size in x.shape):
         return None
     stored = expr.upper(base.numel) if isinstance(base.op, Constant) else 0
-    return evaluate([x], {}, expr.upper)[0] if expr.upper(x.numel) <= max(stored, _MOST_REPEATED) else None
+    return computed(x) if expr.upper(x.numel) <= max(stored, _MOST_REPEATED) else None
 
 
 def _code_range(dtype: object, low: int | None, high: int | None) -> tuple[int, int]:

@@ -88,9 +88,7 @@ def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], F
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
         annotations = tuple(
-            "Operand" if p.annotation is p.empty else str(p.annotation)  # A lambda has none.
-            for p in parameters.values()
-            if p.kind is p.POSITIONAL_OR_KEYWORD
+            str(p.annotation) for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
         )
         takes_dtype = "dtype" in parameters and parameters["dtype"].kind is inspect.Parameter.KEYWORD_ONLY
         for name in names:

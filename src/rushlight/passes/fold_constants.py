@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from rushlight.core import expr
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import DType
 from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant, Fill, as_number, constant, full
 from rushlight.ir.movement import Concat, Pad
-from rushlight.ir.reference import evaluate
+from rushlight.ir.reference import computed
 from rushlight.ir.views import View
 
 # The host works in float64, so larger tensors would take too much of its memory.
@@ -45,12 +45,12 @@ def fold_constants(graph: Graph) -> Graph:
         if not _is_foldable(value) or any(x not in recipes for x in value.inputs):
             continue
         parts = [recipes[x] for x in value.inputs]
-        key = hashlib.sha256(repr((value.op, [part.key for part in parts])).encode()).hexdigest()
-        own = [value] if isinstance(value.op, Constant) else []
-        sources = frozenset(own).union(*(part.sources for part in parts))
         work = _WORK_PER_NODE + expr.upper(value.numel) + sum(part.work for part in parts)
         if work > allowance:
             continue
+        key = hashlib.sha256(repr((value.op, [part.key for part in parts])).encode()).hexdigest()
+        own = [value] if isinstance(value.op, Constant) else []
+        sources = frozenset(own).union(*(part.sources for part in parts))
         fits = _bits(value) <= sum(_bits(x) for x in sources if uses[x] == 1)
         if isinstance(value.op, View):  # Reordered, a convolution's weight is read in wide loads.
             is_gain = fits and not value.op.is_dense and value.numel == value.inputs[0].numel
@@ -65,11 +65,6 @@ def fold_constants(graph: Graph) -> Graph:
             folded = Constant(key, shape, value.dtype, partial(computed, value))()
             replacements[value] = constant(computed(value)) if value.numel == 1 else folded
     return substitute(graph, replacements)
-
-
-def computed(value: Value) -> Array:
-    """The elements of a value that depends on no input, state or dynamic size."""
-    return evaluate([value], {}, expr.upper)[0]
 
 
 def is_static(value: Value) -> bool:

@@ -10,8 +10,9 @@ from rushlight.ir.elementwise import Map, is_map, is_widening
 from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.leaves import Constant, Fill, Iota, as_number
 from rushlight.ir.movement import Concat, Pad
+from rushlight.ir.reference import computed
 from rushlight.ir.views import View, layout, strided
-from rushlight.passes.fold_constants import computed, is_static
+from rushlight.passes.fold_constants import is_static
 
 HIDDEN = -1e20
 """A term so low that any score added to it is lost in the rounding."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -49,7 +50,7 @@ class Gpu:
         self.adapter = adapter
         self.profile = profile
         # A software driver grants more than there is, and then the system ends the process.
-        self.memory_limit = memory_limit or (_host_memory() if adapter.is_software else None)
+        self.memory_limit = memory_limit or (_host_memory() if adapter.is_software else math.inf)
         self.stats = Stats()
         # About a second on a slow GPU, well within the two that the strictest watchdog allows.
         self.flops_per_submission = 10**11
@@ -112,11 +113,11 @@ class Gpu:
             self.stats.live_bytes = 0
 
     def has_room(self, size: int) -> bool:
-        return self.memory_limit is None or self.stats.live_bytes + size <= self.memory_limit
+        return self.stats.live_bytes + size <= self.memory_limit
 
     def reserve(self, size: int) -> None:
         """Check a need before any of it is allocated, since some drivers crash rather than refuse."""
-        if self.memory_limit is not None and not self.has_room(size):
+        if not self.has_room(size):
             raise DeviceError(
                 f"out of GPU memory: this needs {size / 2**20:.1f} MiB, and the limit of "
                 f"{self.memory_limit / 2**20:.1f} MiB has {self.stats.live_bytes / 2**20:.1f} MiB in use; "
@@ -227,11 +228,11 @@ class Gpu:
         return [promise.sync_wait() for promise in promises]
 
 
-def _host_memory() -> int | None:
+def _host_memory() -> float:
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):  # Windows has no sysconf.
-        return None
+        return math.inf
 
 
 def _explain(error: Exception) -> str:
