@@ -19,13 +19,14 @@ from gguf import GGMLQuantizationType, quants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
+from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.ir.reference import evaluate
 
 
 def ours(model: str, weights: str) -> Callable[[str], np.ndarray]:
     repository = open_repository(model)
-    tensors = open_checkpoint(repository, read_architecture(repository), weights).tensors
+    tensors = lazy_tensors(open_checkpoint(repository, read_architecture(repository), weights))
     return lambda name: evaluate([tensors[name]], {}, int)[0]
 
 

@@ -2,44 +2,48 @@
 
     python -m benchmarks.startup --llama-bench llama-bench
 
-It writes a bf16 checkpoint of random weights with no tokenizer, and gives each process 32 token ids.
+It writes a bf16 checkpoint of random weights. Each process is given 32 tokens: first as ids, with no
+vocabulary on either side, and then as text, with a vocabulary of the real one's size on both.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import median
 from time import perf_counter, sleep
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors.numpy import save_file
 
 from benchmarks.peers import llama_cpp
+from benchmarks.vocabulary import make_vocabulary
 from rushlight.core.dtypes import DType
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
 from rushlight.frontends.hf.weights import Part
+from rushlight.runtime.libraries import has_dawn
 
 PROMPT_TOKENS = 32
 
 FIRST_TOKEN = f"""
 import sys
+
+_, folder, library, kind = sys.argv
+if library == "wgpu":
+    sys.modules["wgpudawn"] = None  # As in the default install.
+
 import rushlight
 
-device = rushlight.Device(library=sys.argv[2]) if sys.argv[2] else None
-llm = rushlight.LLM(sys.argv[1], weights="int4", device=device)
-print(llm.generate(range({PROMPT_TOKENS}), max_tokens=1).tokens, flush=True)
+prompt = range({PROMPT_TOKENS}) if kind == "ids" else "ba." * {PROMPT_TOKENS // 2}
+print(rushlight.LLM(folder, weights="int4").generate(prompt, max_tokens=1).tokens, flush=True)
 """
-
-
-class Start(NamedTuple):
-    seconds: float
-    peak_megabytes: float
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
@@ -53,19 +57,26 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
     return folder
 
 
-def start(folder: Path, library: str) -> Start:
-    command = [sys.executable, "-c", FIRST_TOKEN, str(folder), library]
+def start(folder: Path, library: str, prompt: str, watch: Callable[[int], object] | None = None) -> float:
+    """Seconds to the first token. `watch` is given the process's id."""
+    command = [sys.executable, "-c", FIRST_TOKEN, str(folder), library, prompt]
     environment = os.environ | {"RUSHLIGHT_CACHE": str(folder / "cache")}
     started = perf_counter()
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        peak = pool.submit(peak_megabytes, process.pid)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        if watch is not None:
+            watch(process.pid)
         answered, seconds = process.stdout.readline(), perf_counter() - started
         if process.wait() or not answered:
             raise SystemExit("Rushlight gave no token.")
-    return Start(seconds, peak.result())
+    return seconds
+
+
+def first_load(folder: Path, library: str) -> tuple[float, float]:
+    """Its seconds, and its peak in megabytes."""
+    peaks = []
+    with ThreadPoolExecutor(1) as pool:
+        seconds = start(folder, library, "ids", lambda pid: peaks.append(pool.submit(peak_megabytes, pid)))
+    return seconds, peaks[0].result()
 
 
 def peak_megabytes(pid: int) -> float:
@@ -80,33 +91,39 @@ def peak_megabytes(pid: int) -> float:
         sleep(0.02)
 
 
+def compare(starts: dict[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:
+    """The runtimes take turns, so that they share any drift. The first round only warms their caches."""
+    rounds = [{name: run() for name, run in starts.items()} for _ in range(1 + repeats)]
+    return {name: [seconds[name] for seconds in rounds[1:]] for name in starts}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=SHAPES, default="llama-3.2-1b")
-    parser.add_argument(
-        "--library", choices=("wgpu", "dawn"), default="", help="by default, Rushlight's choice"
-    )
-    parser.add_argument("--repeats", type=int, default=3)
+    installed = ["wgpu", "dawn"] if has_dawn() else ["wgpu"]
+    parser.add_argument("--libraries", nargs="+", choices=installed, default=installed)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--llama-bench", help="llama.cpp's program, to time it too")
     args = parser.parse_args()
 
+    config = SHAPES[args.model]
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_checkpoint(SHAPES[args.model], Path(scratch))
-        first, *cached = (start(folder, args.library) for _ in range(1 + args.repeats))
-        report = {
-            "model": args.model,
-            "first_load_seconds": first.seconds,
-            "first_load_peak_megabytes": first.peak_megabytes,
-            "first_token_seconds": statistics.median(run.seconds for run in cached),
-        }
-        if args.llama_bench:
-            report["llama_cpp_first_token_seconds"] = llama_cpp.time_to_first_token(
-                llama_cpp.write_gguf(SHAPES[args.model], folder / "model.gguf"),
-                prompt_tokens=PROMPT_TOKENS,
-                repeats=args.repeats,
-                llama_bench=args.llama_bench,
-            )
-    print(json.dumps(report, indent=2))
+        folder = write_checkpoint(config, Path(scratch))
+        seconds, megabytes = first_load(folder, args.libraries[0])
+        print(f"The first load took {seconds:.1f} s, and peaked at {megabytes:.0f} MB.")
+        for prompt, vocabulary in (("ids", None), ("text", make_vocabulary(config["vocab_size"]))):
+            if vocabulary is not None:
+                vocabulary.write_tokenizer(folder)
+            starts = {library: partial(start, folder, library, prompt) for library in args.libraries}
+            if args.llama_bench:
+                gguf = llama_cpp.write_gguf(config, folder / "model.gguf", vocabulary=vocabulary)
+                starts["llama.cpp"] = partial(
+                    llama_cpp.time_to_first_token, gguf, PROMPT_TOKENS, args.llama_bench
+                )
+            for name, times in compare(starts, args.repeats).items():
+                print(
+                    f"{prompt:5} {name:10} {median(times):.3f} s, from {min(times):.3f} to {max(times):.3f}"
+                )
 
 
 if __name__ == "__main__":

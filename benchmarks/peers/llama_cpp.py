@@ -18,6 +18,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from benchmarks.vocabulary import Vocabulary
 from rushlight.frontends.hf.random_weights import SHAPES
 
 Config = dict[str, Any]
@@ -47,13 +48,17 @@ class Speeds:
     decode: dict[int, float]
 
 
-def write_gguf(config: Config, path: Path, *, seed: int = 0) -> Path:
-    """Write a model of this shape with random Q4_0 weights, a tied embedding and no tokenizer."""
+def write_gguf(config: Config, path: Path, *, seed: int = 0, vocabulary: Vocabulary | None = None) -> Path:
+    """Write a model of this shape with random Q4_0 weights and a tied embedding."""
     if config["model_type"] not in ("llama", "qwen3"):
         raise ValueError(f"model_type must be 'llama' or 'qwen3', not {config['model_type']!r}")
     writer = gguf.GGUFWriter(path, config["model_type"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_tokenizer_model("no_vocab")
+    writer.add_tokenizer_model("no_vocab" if vocabulary is None else "gpt2")
+    if vocabulary is not None:
+        writer.add_tokenizer_pre("llama-bpe")
+        writer.add_token_list(vocabulary.tokens)
+        writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -116,13 +121,10 @@ def measure(
     )
 
 
-def time_to_first_token(
-    model: Path, *, prompt_tokens: int = 32, repeats: int = 3, llama_bench: str = "llama-bench"
-) -> float:
-    """Median seconds from starting the process to a prompt's logits, with file and shader caches warm."""
+def time_to_first_token(model: Path, prompt_tokens: int, llama_bench: str) -> float:
+    """Seconds from starting the process to a prompt's logits."""
     workload = ["-p", str(prompt_tokens), "-n", "0", "-r", "1", "--no-warmup"]
-    seconds = [_run(llama_bench, model, workload)[0]["seconds_since_start"] for _ in range(1 + repeats)]
-    return float(statistics.median(seconds[1:]))
+    return float(_run(llama_bench, model, workload)[0]["seconds_since_start"])
 
 
 def _tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -197,7 +199,6 @@ def main() -> None:
     parser.add_argument("--depths", type=int, nargs="*", default=DECODE_DEPTHS, help="decode start positions")
     parser.add_argument("--decode-tokens", type=int, default=128, help="tokens in each decode sample")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--first-token", action="store_true", help="also time process start to first token")
     parser.add_argument("--llama-bench", default="llama-bench", help="the program's name or path")
     args = parser.parse_args()
 
@@ -213,8 +214,6 @@ def main() -> None:
                 llama_bench=args.llama_bench,
             )
             report = {"runtime": "llama.cpp", "model": args.model, **asdict(speeds)}
-            if args.first_token:
-                report["first_token_seconds"] = time_to_first_token(model, llama_bench=args.llama_bench)
         except LlamaCppError as error:
             raise SystemExit(str(error)) from None
     print(json.dumps(report, indent=2))

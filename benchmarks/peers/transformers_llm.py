@@ -8,9 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rushlight.core.dtypes import DType
+from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
+from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.random_weights import RandomWeights
-from rushlight.frontends.hf.weights import lazy_tensors
 from rushlight.ir import Value
 
 
@@ -21,7 +22,7 @@ class Reference:
             self._model = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(**config), dtype=torch.float32
             )
-        tensors = lazy_tensors(read_config(config).tensors(), DType.I4, RandomWeights(DType.I4).read)
+        tensors = lazy_tensors(Checkpoint(read_config(config), DType.I4, RandomWeights(DType.I4).read))
         for name, parameter in self._model.eval().requires_grad_(False).named_parameters():
             parameter.copy_(self._dequantized(tensors[name]))
 

@@ -14,6 +14,7 @@ from rushlight.frontends.hf import cache, quantize
 from rushlight.frontends.hf.cache_file import CacheFile
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.config import EMBEDDING
+from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.repository import Repository
 from rushlight.ir.reference import evaluate
 from tests.support.checkpoints import random_tensors, write_checkpoint, write_tensors
@@ -34,7 +35,7 @@ def model(tmp_path):
 def embedding(model, weights="int8"):
     repository = Repository(str(model))
     checkpoint = open_checkpoint(repository, read_architecture(repository), weights)
-    return evaluate([checkpoint.tensors[EMBEDDING]], {}, int)[0]
+    return evaluate([lazy_tensors(checkpoint)[EMBEDDING]], {}, int)[0]
 
 
 def round_trip(rows, dtype):

@@ -8,6 +8,7 @@ import pytest
 import rushlight
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.config import EMBEDDING, HEAD
+from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.repository import Repository
 from rushlight.ir.reference import evaluate
 from tests.support.checkpoints import CONFIG, VOCABULARY, random_tensors, write_checkpoint, write_json
@@ -114,7 +115,7 @@ def test_narrow_weights_give_the_logits_of_their_rounded_values(weights, error, 
     sizes = {"intermediate_size": 72}
     original = random_tensors(CONFIG | sizes)
     repository = Repository(str(write_checkpoint(tmp_path / "original", tensors=original, **sizes)))
-    stored = open_checkpoint(repository, read_architecture(repository), weights).tensors
+    stored = lazy_tensors(open_checkpoint(repository, read_architecture(repository), weights))
     rounded = {name: evaluate([value], {}, int)[0] for name, value in stored.items()}
     assert 0 < max(np.linalg.norm(rounded[n] - x) / np.linalg.norm(x) for n, x in original.items()) < error
     expected = reference_logits(write_checkpoint(tmp_path / "rounded", tensors=rounded, **sizes), IDS)[-1]

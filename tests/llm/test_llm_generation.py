@@ -10,7 +10,7 @@ from rushlight.frontends.hf.config import HEAD
 from rushlight.frontends.hf.random_weights import SHAPES
 from rushlight.llm import decoder
 from rushlight.llm.bench import random_engine
-from rushlight.llm.decoder import In
+from rushlight.llm.ports import In
 from rushlight.llm.sampling import Sampling
 from rushlight.llm.template import ChatTemplate
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint

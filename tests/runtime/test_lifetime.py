@@ -193,8 +193,8 @@ with ThreadPoolExecutor(3) as pool:
     print(set().union(*pool.map(work, range(3))) == {program(programs.rows()).tobytes()})
 
 def compile(source):
-    with device._gpu.in_use():
-        device._gpu.pipelines([Shader("bad", source, 1, ())])
+    with device._gpu.in_use(), device._gpu.pipelines.compiling([Shader("bad", source, 1, ())]):
+        pass
 
 for source in ("nonsense", "override THREADS: u32; @compute @workgroup_size(THREADS) fn other() {}"):
     attempt(lambda: compile(source))

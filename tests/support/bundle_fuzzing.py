@@ -75,7 +75,7 @@ class Target:
         self.install(data)
         plan, weights = Bundle(self.folder).best_plan(BASELINE)
         for buffer in plan.buffers:
-            assert buffer.key is None or weights[buffer.key]().nbytes <= buffer.size
+            assert buffer.key is None or sum(p.nbytes for p in weights[buffer.key]()) <= buffer.size
         for method in plan.methods.values():
             registers = check_inputs(method, zeros_for(method))
             choose_dispatches(method, registers, frozenset(range(len(method.outputs))))

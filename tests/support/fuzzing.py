@@ -42,7 +42,7 @@ def plan(program: bytes, *data: bytes):
     planned, weights = read_model(program, data, "f16", "f32").compile(BASELINE)
     for buffer in planned.buffers:
         if buffer.key is not None and buffer.size < 1 << 24:
-            assert weights[buffer.key]().nbytes <= buffer.size
+            assert sum(piece.nbytes for piece in weights[buffer.key]()) <= buffer.size
     return planned
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TypeGuard
 
 from rushlight.api.device import Device, gpu_of
-from rushlight.api.model import Model, float_type
+from rushlight.api.model import Model
 from rushlight.api.program import Program
+from rushlight.core.dtypes import float_type
 from rushlight.core.errors import InputError
 from rushlight.core.time_limit import seconds_for, seconds_left, time_limit
 from rushlight.formats.files import File, size_of

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from rushlight.compiler import compile_graphs, optimize
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import InputError
 from rushlight.core.time_limit import time_limit
 from rushlight.ir import Graph
 from rushlight.plan.profile import Profile
@@ -38,10 +37,3 @@ class Model:
 
     def load(self, gpu: Gpu) -> Executable:
         return Executable(gpu, *self.compile(gpu.profile))
-
-
-def float_type(option: str, choice: str) -> DType:
-    """The type that a `kv_cache` or `precision` argument names."""
-    if choice not in ("f16", "f32"):
-        raise InputError(f'{option} must be "f16" or "f32", not {choice!r}')
-    return DType.F16 if choice == "f16" else DType.F32

@@ -11,8 +11,9 @@ import numpy as np
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.export_support import require_package
-from rushlight.api.model import Model, float_type
+from rushlight.api.model import Model
 from rushlight.api.program import Program
+from rushlight.core.dtypes import float_type
 from rushlight.core.errors import InputError
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from rushlight.core.disk import replacing
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
-from rushlight.formats.files import replacing
 
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 

@@ -56,7 +56,7 @@ def bench(
             kv_cache=kv_cache,
             precision=precision,
         )
-        usual = usual.within(engine.decoder.context)
+        usual = usual.within(engine.context)
         tokens, repeats = tokens or usual.tokens, repeats or usual.repeats
         lengths, depths = (
             (prefill or (), decode or ()) if prefill or decode else (usual.lengths, usual.depths)

@@ -12,10 +12,10 @@ import numpy as np
 
 import rushlight
 from rushlight.cli.arrays import read_arrays
+from rushlight.core.disk import replacing
 from rushlight.core.errors import InputError
-from rushlight.formats.files import replacing
 from rushlight.llm.bench import open_engine, random_prompt
-from rushlight.llm.decoder import METHOD, In, Out
+from rushlight.llm.ports import METHOD, In, Out
 from rushlight.runtime.executor import Pending
 from rushlight.runtime.timing import Timing, time_call
 
@@ -29,8 +29,8 @@ def of_program(program: rushlight.Program, method: str, inputs: Path | None) -> 
 def of_checkpoint(model: str, tokens: int, position: int, **settings: Any) -> list[Timing]:
     """One greedy step on `tokens` tokens, after `position` cached ones."""
     engine = open_engine(model, context=position + tokens, **settings)
-    if tokens > engine.decoder.chunk:
-        raise InputError(f"one call takes at most {engine.decoder.chunk} tokens; lower --tokens")
+    if tokens > engine.chunk:
+        raise InputError(f"one call takes at most {engine.chunk} tokens; lower --tokens")
     ports = engine.executable.plan.methods[METHOD].inputs
     inputs = [np.array([random_prompt(engine, tokens)]), np.array([position])]
     inputs += [np.ones(port.largest, port.dtype.numpy) for port in ports[In.SETTINGS :]]

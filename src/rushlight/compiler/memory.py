@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,13 +20,15 @@ from rushlight.plan.storage import Storage, encode
 # A small tensor that took a large buffer would push the next large one into a new buffer.
 _WORST_FIT = 8
 
+Pieces = Callable[[], Sequence[Array]]
+
 
 class Memory:
     """Scratch is pooled as whole buffers, since one dispatch cannot bind a buffer to read and to write."""
 
     def __init__(self, binding_bytes: int) -> None:
         self.buffers: list[Buffer] = []
-        self.weights: dict[str, Callable[[], Array]] = {}
+        self.weights: dict[str, Pieces] = {}
         self._binding_bytes = binding_bytes
         self._lasting: dict[Hashable, int] = {}
         self._idle: set[int] = set()
@@ -36,9 +39,11 @@ class Memory:
         size = self._size(value.shape, storage)
         if isinstance(op, Constant):
             identity = op.key, op.dtype, size
-            return self._keep(identity, Role.CONSTANT, size, partial(_encoded, op.read, storage))
+            return self._keep(
+                identity, Role.CONSTANT, size, partial(_encoded, _readers(op, storage), storage)
+            )
         if isinstance(op, State):
-            return self._keep(op, Role.STATE, size, op.initial and partial(_encoded, op.initial, storage))
+            return self._keep(op, Role.STATE, size, op.initial and partial(_encoded, [op.initial], storage))
         return self._keep(value, Role.INPUT, size, None)
 
     def fault(self) -> int:
@@ -69,7 +74,7 @@ class Memory:
         for buffer in range(len(self.buffers)):
             self.release(buffer)
 
-    def _keep(self, identity: Hashable, role: Role, size: int, read: Callable[[], Array] | None) -> int:
+    def _keep(self, identity: Hashable, role: Role, size: int, read: Pieces | None) -> int:
         if identity not in self._lasting:
             self._lasting[identity] = len(self.buffers)
             key = None if read is None else repr(identity)
@@ -88,5 +93,11 @@ class Memory:
         return size
 
 
-def _encoded(read: Callable[[], Array], storage: Storage) -> Array:
-    return encode(read(), storage)
+def _readers(constant: Constant, storage: Storage) -> list[Callable[[], Array]]:
+    """Parts stay apart only if each is whole words, since `encode` would pad it."""
+    is_aligned = all(math.prod(part.shape) * storage.bits % 32 == 0 for part in constant.parts)
+    return [part.read for part in constant.parts] if constant.parts and is_aligned else [constant.read]
+
+
+def _encoded(readers: Sequence[Callable[[], Array]], storage: Storage) -> list[Array]:
+    return [encode(read(), storage) for read in readers]

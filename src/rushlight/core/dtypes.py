@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rushlight.core.errors import InputError
+
 Array = NDArray[Any]
 
 
@@ -68,6 +70,13 @@ def promote(a: DType, b: DType) -> DType:
     if a.bits == b.bits:  # uint8 with int8, or float16 with bfloat16: neither holds the other.
         return DType.F32 if a.is_float else DType.I16
     return max(a, b, key=lambda dtype: dtype.bits)
+
+
+def float_type(option: str, choice: str) -> DType:
+    """The type that a `kv_cache` or `precision` argument names."""
+    if choice not in ("f16", "f32"):
+        raise InputError(f'{option} must be "f16" or "f32", not {choice!r}')
+    return DType.F16 if choice == "f16" else DType.F32
 
 
 def fits_device(number: float) -> bool:

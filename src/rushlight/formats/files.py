@@ -1,14 +1,13 @@
-"""Opening a model's files, and writing results."""
+"""Opening a model's files."""
 
 from __future__ import annotations
 
 import mmap
 import os
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 from rushlight.core.errors import Error, FormatError, InputError
 
@@ -65,18 +64,3 @@ def _whole(data: bytes) -> memoryview:
     if data.startswith(b"version https://git-lfs"):
         raise FormatError("it is only a Git LFS pointer; fetch the real file with `git lfs pull`")
     return memoryview(data)
-
-
-@contextmanager
-def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. A caller that names the draft must have it to itself."""
-    draft = draft or path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        with draft.open("wb") as stream:
-            yield stream
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()

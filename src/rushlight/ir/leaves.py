@@ -37,6 +37,8 @@ class Constant(Primitive):
     shape: tuple[int, ...]
     dtype: DType
     read: Callable[[], Array] = field(compare=False, repr=False)
+    parts: tuple[Constant, ...] = field(default=(), compare=False, repr=False)
+    """Constants of its type that it is made of, end to end, if any. They can be uploaded without joining."""
 
     def infer(self, *inputs: Value) -> Type:
         return Type(self.shape, self.dtype)

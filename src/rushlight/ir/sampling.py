@@ -9,8 +9,6 @@ import numpy as np
 from rushlight.core.dtypes import Array, DType
 from rushlight.ir.graph import Live, Primitive, Type, Value
 
-SETTINGS = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "first_seed", "second_seed")
-
 
 @dataclass(frozen=True)
 class Choose(Primitive):

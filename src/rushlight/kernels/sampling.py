@@ -13,8 +13,9 @@ from typing import Any
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
+from rushlight.core.sampling import SETTINGS
 from rushlight.ir.graph import Value
-from rushlight.ir.sampling import SETTINGS, Choose
+from rushlight.ir.sampling import Choose
 from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Launch, Route, Stored, Task, scratch
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from rushlight.api.device import Device, gpu_of
-from rushlight.api.model import float_type
+from rushlight.core.dtypes import float_type
 from rushlight.core.errors import InputError
 from rushlight.formats.files import File
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
-from rushlight.frontends.hf.weights import lazy_tensors, weight_format
+from rushlight.frontends.hf.weights import weight_format
 from rushlight.llm.decoder import checkpoint_decoder
 from rushlight.llm.engine import Engine, load_engine
 from rushlight.llm.model import LLM
@@ -74,9 +74,13 @@ def random_engine(
     """A model with the shapes of a `config.json`, and random weights."""
     gpu, parsed = gpu_of(device), read_config(config)
     dtype = weight_format(weights, parsed.tensors())
-    tensors = lazy_tensors(parsed.tensors(), dtype, RandomWeights(dtype).read)
+    checkpoint, context = (
+        Checkpoint(parsed, dtype, RandomWeights(dtype).read),
+        context or parsed.default_context,
+    )
     dtypes = float_type("kv_cache", kv_cache), float_type("precision", precision)
-    return load_engine(checkpoint_decoder(Checkpoint(parsed, tensors), context, *dtypes, gpu.profile), gpu)
+    model = checkpoint_decoder(checkpoint, context, *dtypes, gpu.profile)
+    return load_engine(gpu, *model.compile(gpu.profile), context)
 
 
 def prefill_rate(engine: Engine, length: int, *, repeats: int = 7) -> float:
@@ -109,7 +113,7 @@ def decode_rate(
 
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
-    tokens: list[int] = np.random.default_rng(0).integers(engine.decoder.vocabulary, size=length).tolist()
+    tokens: list[int] = np.random.default_rng(0).integers(engine.vocabulary, size=length).tolist()
     return tokens
 
 

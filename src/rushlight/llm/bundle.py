@@ -10,7 +10,6 @@ from rushlight.api.bundle import bundle_plans
 from rushlight.core.errors import InputError
 from rushlight.llm.npm import library_files
 from rushlight.llm.source import Source
-from rushlight.plan.profile import BASELINE
 
 
 def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
@@ -21,7 +20,7 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
     request = source.reply_request({}) if template else source.request({})
     settings = {
         "name": source.name,
-        "context": source.decoder(BASELINE).context,
+        "context": source.context,
         "template": template and template.source,
         "special_tokens": template.special_tokens if template else {},
         "sampling": asdict(request.sampling) | {"is_greedy": request.sampling.is_greedy},
@@ -34,4 +33,4 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
         "tokenizer.json": tokenizer.backend.to_str().encode(),
         **library_files(),
     }
-    bundle_plans(lambda profile: source.decoder(profile).model.compile(profile), folder, "chat", files)
+    bundle_plans(source.plan, folder, "chat", files)

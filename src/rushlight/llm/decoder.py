@@ -2,74 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from enum import IntEnum
+from dataclasses import replace
 
 from rushlight import ir
 from rushlight.api.model import Model
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
+from rushlight.core.sampling import SETTINGS
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.decoder import build_decoder
 from rushlight.ir.leaves import Input
-from rushlight.ir.sampling import SETTINGS, Choose
+from rushlight.ir.sampling import Choose
+from rushlight.llm.ports import METHOD, In
 from rushlight.plan.profile import Profile
 
-METHOD = "forward"
-
-_DEFAULT_CONTEXT = 4096
 # Longer chunks gain nothing on a GPU. A CPU takes seconds over a short one, and Ctrl-C waits for it.
 _GPU_CHUNK = 2048
 _SOFTWARE_CHUNK = 128
 
 
-class In(IntEnum):
-    """The method's inputs."""
-
-    TOKENS = 0
-    """int64 `[1, S]`."""
-    POSITION = 1
-    """int64 `[1]`: where the first token goes in the cache."""
-    SETTINGS = 2
-    """f32: `ir.sampling.SETTINGS`."""
-    SEEN = 3
-    """bool `[V]`: the tokens that the penalty applies to."""
-
-
-class Out(IntEnum):
-    """The method's outputs. A call computes only those that it asks for."""
-
-    LOGITS = 0
-    """f32 `[V]`, before the penalty."""
-    GREEDY = 1
-    """`[1, 1]`: the likeliest token, or -1 if the logits are not numbers."""
-    SEEN_WITH_GREEDY = 2
-    SAMPLED = 3
-    SEEN_WITH_SAMPLED = 4
-
-
-@dataclass(frozen=True)
-class Decoder:
-    model: Model
-    context: int
-    chunk: int
-    """The most tokens that one call takes."""
-    vocabulary: int
-
-
 def checkpoint_decoder(
-    checkpoint: Checkpoint, context: int | None, cache_dtype: DType, precision: DType, profile: Profile
-) -> Decoder:
+    checkpoint: Checkpoint, context: int, cache_dtype: DType, precision: DType, profile: Profile
+) -> Model:
+    """The profile decides how many tokens one call may take."""
     config = checkpoint.config
-    context = context or min(_DEFAULT_CONTEXT, config.trained_context)
     widest = max(2 * config.hidden, config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
     fitting = max(1, profile.binding_bytes // (4 * widest))
     chunk = min(context, fitting, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
-    graph = build_decoder(config, checkpoint.tensors, context=context, chunk=chunk, cache_dtype=cache_dtype)
-    return with_choices(Model({METHOD: graph}, precision), context)
+    graph = build_decoder(checkpoint, context=context, chunk=chunk, cache_dtype=cache_dtype)
+    return with_choices(Model({METHOD: graph}, precision))
 
 
-def with_choices(model: Model, context: int) -> Decoder:
+def with_choices(model: Model) -> Model:
     """The model takes tokens and a position, and gives the logits of the last token or of all."""
     graph = model.graphs[METHOD]
     rows = ir.as_rows(ir.cast(graph.outputs[0], DType.F32))
@@ -83,8 +47,7 @@ def with_choices(model: Model, context: int) -> Decoder:
         token = Choose(draws)(logits, seen, settings, counter)
         outputs += [ir.reshape(token, (1, 1)), seen | ir.apply("eq", ir.iota(vocabulary), token)]
     extended = replace(graph, inputs=(*graph.inputs, settings, seen), outputs=tuple(outputs), literals={})
-    chunk = min(context, expr.upper(graph.inputs[In.TOKENS].shape[1]))
-    return Decoder(replace(model, graphs={METHOD: extended}), context, chunk, vocabulary)
+    return replace(model, graphs={METHOD: extended})
 
 
 def _start(graph: ir.Graph) -> ir.Value | expr.Size:

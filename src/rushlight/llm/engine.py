@@ -13,10 +13,11 @@ import numpy as np
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error, InputError
+from rushlight.core.sampling import SETTINGS
 from rushlight.frontends.hf.progress import progress
-from rushlight.ir.sampling import SETTINGS
-from rushlight.llm.decoder import METHOD, Decoder, In, Out
+from rushlight.llm.ports import METHOD, In, Out
 from rushlight.llm.sampling import Sampling
+from rushlight.plan.schema import Plan, Weights
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending, Run
 from rushlight.runtime.gpu import Gpu
@@ -37,25 +38,27 @@ class PromptTooLongError(InputError):
 class Engine:
     """One sequence at a time: a call to `logits` or `generate` ends the generation before it."""
 
-    def __init__(self, decoder: Decoder, executable: Executable) -> None:
-        self.decoder = decoder
+    def __init__(self, executable: Executable, context: int) -> None:
+        inputs = executable.plan.methods[METHOD].inputs
         self.executable = executable
+        self.context = context
+        self.chunk = min(context, inputs[In.TOKENS].largest[1])
+        """The most tokens that one call takes."""
+        self.vocabulary = inputs[In.SEEN].largest[0]
         self.cached: list[int] = []
         """The tokens whose keys and values are known to be in the cache. Steps run ahead are not counted."""
         self._in_flight: deque[Pending] = deque()
         self._latest: Pending | None = None
         # A software adapter would spend the host's own cores on steps that may never be wanted.
         self._depth = 1 if executable.gpu.adapter.is_software else _STEPS_IN_FLIGHT
-        self._unchanged = [
-            Fed(port.largest) for port in executable.plan.methods[METHOD].inputs[In.SETTINGS :]
-        ]
+        self._unchanged = [Fed(port.largest) for port in inputs[In.SETTINGS :]]
 
     @property
     def last_run(self) -> Run:
         return self._latest.run if self._latest else Run()
 
     def check_prompt(self, prompt: Sequence[int]) -> None:
-        context, vocabulary = self.decoder.context, self.decoder.vocabulary
+        context, vocabulary = self.context, self.vocabulary
         if not prompt:
             raise InputError("the prompt is empty; give at least one token")
         if len(prompt) > context:
@@ -69,7 +72,7 @@ class Engine:
 
     def room_after(self, prompt: Sequence[int]) -> int:
         """How many tokens can follow. The last one needs no place in the cache."""
-        return self.decoder.context - len(prompt) + 1
+        return self.context - len(prompt) + 1
 
     def logits(self, prompt: Sequence[int]) -> Array:
         """From an empty cache, so that not even their rounding depends on earlier calls."""
@@ -114,7 +117,7 @@ class Engine:
     def prefill_chunk(self, prompt: Sequence[int]) -> bool:
         """Bring the cache one chunk nearer to `prompt`, unless only the last chunk is left."""
         self.rewind(_common_length(self.cached, prompt[:-1]))
-        start, chunk = len(self.cached), self.decoder.chunk
+        start, chunk = len(self.cached), self.chunk
         if len(prompt) - start <= chunk:
             return False
         tokens = prompt[start : start + chunk]
@@ -134,10 +137,10 @@ class Engine:
         """Submits one step each time it is advanced. Each takes its token from the last, on the GPU."""
         choice, seen_after = _outputs(sampling)
         feed: dict[int, int] = {choice: In.TOKENS}
-        seen: Array | Fed = Fed((self.decoder.vocabulary,))
+        seen: Array | Fed = Fed((self.vocabulary,))
         if sampling.repetition_penalty != 1:
             feed[seen_after] = In.SEEN
-            seen = np.zeros(self.decoder.vocabulary, bool)
+            seen = np.zeros(self.vocabulary, bool)
             seen[list(prompt)] = True
         yield self._submit(np.array([prompt[start:]]), start, [_settings(sampling), seen], [choice], feed)
         for position in range(len(prompt), len(prompt) + count - 1):
@@ -158,18 +161,15 @@ class Engine:
         return step.result()
 
 
-def load_engine(decoder: Decoder, gpu: Gpu) -> Engine:
-    plan, weights = decoder.model.compile(gpu.profile)
+def load_engine(gpu: Gpu, plan: Plan, weights: Weights, context: int) -> Engine:
     with progress("Loading", sum(buffer.size for buffer in plan.buffers if buffer.key)) as advance:
 
-        def counted(read: Callable[[], Array]) -> Array:
-            data = read()
-            advance(data.nbytes)
-            return data
+        def counted(read: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+            pieces = read()
+            advance(sum(piece.nbytes for piece in pieces))
+            return pieces
 
-        return Engine(
-            decoder, Executable(gpu, plan, {k: partial(counted, read) for k, read in weights.items()})
-        )
+        return Engine(Executable(gpu, plan, {k: partial(counted, r) for k, r in weights.items()}), context)
 
 
 def _outputs(sampling: Sampling) -> tuple[Out, Out]:

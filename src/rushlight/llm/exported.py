@@ -9,8 +9,8 @@ from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.reference import evaluate
-from rushlight.llm.decoder import METHOD
 from rushlight.llm.defaults import token_ids
+from rushlight.llm.ports import METHOD
 
 Graphs = Mapping[str, ir.Graph]
 

@@ -77,13 +77,13 @@ class LLM:
             kv_cache=kv_cache,
             precision=precision,
         )
-        self._engine = load_engine(self._source.decoder(gpu.profile), gpu)
+        self._engine = load_engine(gpu, *self._source.plan(gpu.profile), self._source.context)
         self._turns = Turns()
 
     @property
     def context(self) -> int:
         """How many tokens the KV cache holds."""
-        return self._engine.decoder.context
+        return self._engine.context
 
     @property
     def has_chat_template(self) -> bool:

@@ -17,9 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rushlight.core.disk import cache_folder, replacing
 from rushlight.core.errors import Error
-from rushlight.formats.files import replacing
-from rushlight.frontends.hf.cache import cache_folder
 
 _PATIENCE_SECONDS = 180
 

@@ -1,24 +1,27 @@
-"""Reads a language model, from a checkpoint or a `.pte`, without touching a device."""
+"""Reads a language model, from a checkpoint or a `.pte`, without touching a device.
+
+The compiler and the lowerings are slow to import, so they are imported only where they are needed.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from rushlight.api.model import float_type
+from rushlight.core.dtypes import DType, float_type
 from rushlight.core.errors import InputError
 from rushlight.formats.files import File, blaming
-from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
+from rushlight.frontends.hf.checkpoint import Checkpoint, open_checkpoint, read_architecture
 from rushlight.frontends.hf.repository import open_repository
-from rushlight.llm.decoder import Decoder, checkpoint_decoder, with_choices
 from rushlight.llm.defaults import Defaults, Options, Request, read_defaults
-from rushlight.llm.exported import exported_context, exported_stop_ids
+from rushlight.llm.plans import Planner, kept_plan
 from rushlight.llm.sampling import check_number
 from rushlight.llm.tokenizer import Tokenizer, read_tokenizer
 from rushlight.plan.profile import Profile
+from rushlight.plan.schema import Plan, Weights
 
 Name = str | os.PathLike[str]
 
@@ -27,8 +30,8 @@ Name = str | os.PathLike[str]
 class Source:
     name: str
     """The model's own name, without its owner or folder."""
-    decoder: Callable[[Profile], Decoder]
-    """The profile decides how many tokens one call may take."""
+    context: int
+    plan: Planner
     tokenizer: Tokenizer | None
     defaults: Defaults
 
@@ -75,8 +78,17 @@ def read_source(
         config, defaults = read_architecture(repository), read_defaults(repository)
         text = given or read_tokenizer(repository)
         checkpoint = open_checkpoint(repository, config, weights)
-    decoder = partial(checkpoint_decoder, checkpoint, context, cache_dtype, activations)
-    return Source(Path(model).resolve().name, decoder, text, defaults)
+    settings = (context or config.default_context, cache_dtype, activations)
+    plan = partial(kept_plan, checkpoint, repr(settings), partial(_plan_checkpoint, checkpoint, *settings))
+    return Source(Path(model).resolve().name, settings[0], plan, text, defaults)
+
+
+def _plan_checkpoint(
+    checkpoint: Checkpoint, context: int, cache_dtype: DType, precision: DType, profile: Profile
+) -> tuple[Plan, Weights]:
+    from rushlight.llm.decoder import checkpoint_decoder
+
+    return checkpoint_decoder(checkpoint, context, cache_dtype, precision, profile).compile(profile)
 
 
 def _read_text_settings(name: Name) -> tuple[Tokenizer, Defaults]:
@@ -98,7 +110,9 @@ def _read_pte(
     kv_cache: str,
     precision: str,
 ) -> Source:
-    from rushlight.api.load import read_model  # Its lowerings are slow to import.
+    from rushlight.api.load import read_model
+    from rushlight.llm.decoder import with_choices
+    from rushlight.llm.exported import exported_context, exported_stop_ids
 
     model = read_model(path, data, kv_cache, precision)
     with blaming(path):
@@ -106,7 +120,7 @@ def _read_pte(
         if context is not None and context > capacity:
             raise InputError(f"it was exported with a context of {capacity}, so it cannot have {context}")
         stop_ids = exported_stop_ids(model.graphs)
-    decoder = with_choices(model, context or capacity)
+    plan = with_choices(model).compile
     tokenizer, defaults = (None, Defaults()) if name is None else _read_text_settings(name)
     defaults = replace(defaults, stop_ids=defaults.stop_ids | stop_ids)
-    return Source(Path(path).stem, lambda _: decoder, tokenizer, defaults)
+    return Source(Path(path).stem, context or capacity, plan, tokenizer, defaults)

@@ -55,7 +55,8 @@ def stack(weights: Sequence[Value]) -> Value:
         return np.concatenate(arrays, axis=None)
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Constant(repr(parts), shape, dtype, read)()
+    is_uniform = all(part.dtype is dtype for part in parts)
+    return Constant(repr(parts), shape, dtype, read, tuple(parts) if is_uniform else ())()
 
 
 def rows(weight: Value, start: int, stop: int) -> Value:

@@ -5,7 +5,7 @@ Bundles store these records field by field, so their names and meanings are part
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
@@ -17,8 +17,11 @@ from rushlight.plan.storage import Storage
 
 Register: TypeAlias = int
 
-Weights: TypeAlias = Mapping[str, Callable[[], Array]]
-"""For each buffer key, a function that gives the encoded bytes. They do not depend on the profile."""
+Weights: TypeAlias = Mapping[str, Callable[[], Sequence[Array]]]
+"""For each buffer key, a function that gives the encoded bytes, as one or more pieces of whole words.
+
+They do not depend on the profile.
+"""
 
 # A kernel reports a fault by writing 1 to its word of the fault buffer.
 FAULTS = {

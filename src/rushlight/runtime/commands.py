@@ -6,6 +6,7 @@ They rest on private parts of the libraries, so the public API stays as the fall
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -15,6 +16,8 @@ from rushlight.runtime.libraries import Library
 
 if TYPE_CHECKING:
     from rushlight.core.dtypes import Array
+
+_LOST = "the GPU was lost while it worked; make a new Device and load again"
 
 Launch = tuple[Any, Any, int, int]
 """A pipeline, its bind group, and the grid's x and y."""
@@ -26,6 +29,7 @@ class Copy(NamedTuple):
     size: int
     offset: int = 0
     """Where the bytes go in the destination."""
+    source_offset: int = 0
 
 
 Reading = Callable[[], bytearray | None]
@@ -34,6 +38,9 @@ Reading = Callable[[], bytearray | None]
 
 class Commands(Protocol):
     def write(self, buffer: Any, offset: int, data: Array) -> None: ...
+
+    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
+        """A function that copies bytes to an offset in a mapped buffer. Several threads may call it."""
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         """One compute pass, then the copies."""
@@ -48,6 +55,9 @@ class PublicCommands:
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         self._device.queue.write_buffer(buffer, offset, data)
 
+    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
+        return lambda offset, data: mapped.write_mapped(data, offset)
+
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         encoder = self._device.create_command_encoder()
         compute = encoder.begin_compute_pass()
@@ -56,8 +66,8 @@ class PublicCommands:
             compute.set_bind_group(0, bind_group)
             compute.dispatch_workgroups(x, y)
         compute.end()
-        for source, destination, size, offset in copies:
-            encoder.copy_buffer_to_buffer(source, 0, destination, offset, size)
+        for source, destination, size, offset, source_offset in copies:
+            encoder.copy_buffer_to_buffer(source, source_offset, destination, offset, size)
         self._device.queue.submit([encoder.finish()])
 
     def read(self, staging: Any, size: int) -> Reading:
@@ -97,15 +107,22 @@ class RawCommands:
         pointer = self._ffi.from_buffer(data)
         self._checked.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, pointer, data.nbytes)
 
+    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
+        """Unlike the public API, this copies without the interpreter's lock."""
+        pointer = self._checked.wgpuBufferGetMappedRange(mapped._internal, 0, mapped.size)
+        if not (address := int(self._ffi.cast("uintptr_t", pointer))):
+            raise DeviceError(_LOST)
+        return lambda offset, data: ctypes.memmove(address + offset, data.ctypes.data, data.nbytes)
+
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         lib, null = self._lib, self._ffi.NULL
         encoder = self._checked.wgpuDeviceCreateCommandEncoder(self._device, null)
         try:
             if launches:
                 self._record(encoder, launches)
-            for source, destination, size, offset in copies:
+            for source, destination, size, offset, source_offset in copies:
                 lib.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, source._internal, 0, destination._internal, offset, size
+                    encoder, source._internal, source_offset, destination._internal, offset, size
                 )
             commands = self._checked.wgpuCommandEncoderFinish(encoder, null)
             self._checked.wgpuQueueSubmit(self._queue, 1, [commands])
@@ -146,7 +163,7 @@ class RawCommands:
             if (status := self._statuses.pop(ticket, None)) is None:
                 return None
             if status != lib.WGPUMapAsyncStatus_Success:
-                raise DeviceError("the GPU was lost while it worked; make a new Device and load again")
+                raise DeviceError(_LOST)
             data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(staging._internal, 0, size), size))
             lib.wgpuBufferUnmap(staging._internal)
             return data

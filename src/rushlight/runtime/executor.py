@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,12 +17,14 @@ from rushlight.core.errors import DeviceError, InputError
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import Storage, decode, encode
 from rushlight.runtime.calls import Fed, check_inputs
-from rushlight.runtime.commands import Copy, Launch, Reading
+from rushlight.runtime.commands import Copy, Reading
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.owned import OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
+from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
+_COPIERS = 8
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
 
 Readings = Mapping[int, tuple[Any, Reading]]
@@ -56,42 +59,52 @@ class Executable:
         self._owned = OwnedBuffers(gpu)
         self._staging = Staging(gpu, self._owned)
         try:
-            self._load(weights)
+            # Its threads write to mapped memory, so they must end before any buffer is freed.
+            with ThreadPoolExecutor(_COPIERS, "rushlight-upload") as copiers:
+                self._load(weights, copiers)
         except BaseException:
             self.close()
             raise
 
-    def _load(self, weights: Weights) -> None:
-        plan, gpu, create = self.plan, self.gpu, self._owned.create
+    def _load(self, weights: Weights, copiers: Executor) -> None:
+        """Buffers are made, bound and filled while the shaders compile."""
+        plan, gpu = self.plan, self.gpu
         with gpu.in_use():
             gpu.reserve(plan.nbytes)
-            self.buffers = [create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
-            symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
-            self._symbols = create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
-            flags = max((b.size for b in plan.buffers if b.role is Role.FAULT), default=0)
-            self._zeros = create(flags, "COPY_SRC") if flags else None
-            pipelines = gpu.pipelines(plan.shaders)
-            self._recorders = {
-                name: Recorder(m, self._bind(m, pipelines)) for name, m in plan.methods.items()
-            }
-        for buffer, handle in zip(plan.buffers, self.buffers, strict=True):
-            if buffer.key is not None:
-                data = weights[buffer.key]()  # Slow for a checkpoint, so other threads keep the device.
-                with gpu.in_use():
-                    self._staging.write(handle, data)
-        self._staging.finish_loading()
+            with gpu.pipelines.compiling(plan.shaders) as compiling:
+                self._create_buffers()
+                groups = {name: self._bind(method) for name, method in plan.methods.items()}
+                filled = {
+                    self.buffers[i]: weights[b.key] for i, b in enumerate(plan.buffers) if b.key is not None
+                }
+                is_large = sum(handle.size for handle in filled) > LARGEST_QUEUED_WRITE
+                uploader = Uploader(gpu, self._owned, 2 if is_large else 0, copiers.map)
+                unsent = batches((handle, read()) for handle, read in filled.items())
+                while not all(future.done() for future in compiling) and (batch := next(unsent, None)):
+                    uploader.send(batch)
+        for batch in unsent:  # Reading a checkpoint can be slow, so other threads get their turns.
+            with gpu.in_use():
+                uploader.send(batch)
+        uploader.close()
+        pipelines = [future.result() for future in compiling]
+        self._recorders = {name: Recorder(m, pipelines, groups[name]) for name, m in plan.methods.items()}
 
-    def _bind(self, method: Method, pipelines: Sequence[Any]) -> list[Launch]:
-        """A launch for each dispatch, with registers where its grid will be."""
+    def _create_buffers(self) -> None:
+        plan, create = self.plan, self._owned.create
+        self.buffers = [create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
+        symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
+        self._symbols = create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
+        flags = max((b.size for b in plan.buffers if b.role is Role.FAULT), default=0)
+        self._zeros = create(flags, "COPY_SRC") if flags else None
+
+    def _bind(self, method: Method) -> list[Any]:
+        """A bind group for each dispatch."""
 
         @cache  # A step's routes mostly bind the same buffers.
         def bind_group(writes: tuple[bool, ...], buffers: tuple[int, ...]) -> Any:
-            return self.gpu.bind(writes, [self._symbols, *(self.buffers[buffer] for buffer in buffers)])
+            return self.gpu.pipelines.bind(writes, [self._symbols, *(self.buffers[b] for b in buffers)])
 
-        return [
-            (pipelines[d.shader], bind_group(self.plan.shaders[d.shader].writes, d.buffers), *d.grid)
-            for d in method.dispatches
-        ]
+        return [bind_group(self.plan.shaders[d.shader].writes, d.buffers) for d in method.dispatches]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -109,8 +122,8 @@ class Executable:
             self.state_is_whole = False
             for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
                 if buffer.role is Role.STATE:
-                    start = self._initial[buffer.key]() if buffer.key else np.zeros(buffer.size, np.uint8)
-                    self.gpu.upload(handle, start)
+                    start = self._initial[buffer.key]() if buffer.key else [np.zeros(buffer.size, np.uint8)]
+                    self.gpu.upload(handle, np.concatenate(start))
             self.state_is_whole = True
 
     def poison_scratch(self) -> None:

@@ -1,4 +1,4 @@
-"""An open WebGPU device: its buffers and pipelines, and the checks that keep it from aborting."""
+"""An open WebGPU device: its buffers and submissions, and the checks that keep it from aborting."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,10 +16,10 @@ from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter
 from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
 from rushlight.runtime.libraries import MATRIX_FEATURE, claim_drivers, is_forked
+from rushlight.runtime.pipelines import Pipelines
 
-if TYPE_CHECKING:  # They need NumPy, which is better imported while the driver starts.
+if TYPE_CHECKING:  # It needs NumPy, which is better imported while the driver starts.
     from rushlight.core.dtypes import Array
-    from rushlight.plan.schema import Shader
 
 # Uploads wait in host memory until the next submission, so a large model goes up in instalments.
 _UPLOAD_BYTES = 64 << 20
@@ -45,6 +43,7 @@ class Gpu:
 
     handle: Any = None
     commands: Commands
+    pipelines: Pipelines
 
     def __init__(self, adapter: Adapter, profile: Profile, memory_limit: int | None) -> None:
         self.adapter = adapter
@@ -56,8 +55,6 @@ class Gpu:
         self.flops_per_submission = 10**11
         self.closed = self.lost = False
         self._lock = adapter.library.device_lock()
-        self._pipelines: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
-        self._layouts: dict[tuple[bool, ...], Any] = {}
         self._abandoned: list[Any] = []
         self._unflushed = 0
         threading.Thread(target=self._open_early, name="rushlight-device").start()
@@ -75,14 +72,16 @@ class Gpu:
             MATRIX_FEATURE: self.profile.matrix_lanes > 0,
         }
         offered = self.adapter.handle
+        features = [name for name, used in wanted.items() if used and name in offered.features]
         handle = offered.request_device_sync(
-            required_features=[name for name, used in wanted.items() if used and name in offered.features],
+            required_features=[*features, *self.adapter.library.needed_features],
             required_limits={
                 name: value
                 for name, value in offered.limits.items()
                 if value and name.startswith(("max-storage-buffer", "max-buffer", "max-compute"))
             },
         )
+        self.pipelines = Pipelines(handle, self.stats)
         self.commands, self.handle = fastest_commands(self.adapter.library, handle), handle
 
     @contextmanager
@@ -154,10 +153,10 @@ class Gpu:
                 self.stats.live_bytes -= buffer.size
                 buffer.destroy()
 
-    def upload(self, buffer: Any, data: Array) -> None:
+    def upload(self, buffer: Any, data: Array, offset: int = 0) -> None:
         for start in range(0, data.nbytes, _UPLOAD_BYTES):
             piece = data[start : start + _UPLOAD_BYTES]
-            self.commands.write(buffer, start, piece)
+            self.commands.write(buffer, offset + start, piece)
             self._unflushed += piece.nbytes
             if self._unflushed >= _UPLOAD_BYTES:
                 self.flush()
@@ -181,51 +180,6 @@ class Gpu:
             waited = time.perf_counter() - started
             if self.adapter.is_software or waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 200, 0.005))
-
-    def pipelines(self, shaders: Sequence[Shader]) -> list[Any]:
-        """A pipeline for each shader. Programs on one device share them."""
-        found = {shader: self._pipelines.get(shader) for shader in shaders}
-        missing = [shader for shader, pipeline in found.items() if pipeline is None]
-        for shader, pipeline in zip(missing, self._compile(missing), strict=True):
-            found[shader] = self._pipelines[shader] = pipeline
-            self.stats.pipelines_created += 1
-        return [found[shader] for shader in shaders]
-
-    def _layout(self, writes: tuple[bool, ...]) -> Any:
-        if writes not in self._layouts:
-            kinds = ["uniform", *("storage" if written else "read-only-storage" for written in writes)]
-            self._layouts[writes] = self.handle.create_bind_group_layout(
-                entries=[
-                    {"binding": binding, "visibility": "COMPUTE", "buffer": {"type": kind}}
-                    for binding, kind in enumerate(kinds)
-                ]
-            )
-        return self._layouts[writes]
-
-    def bind(self, writes: tuple[bool, ...], buffers: Sequence[Any]) -> Any:
-        return self.handle.create_bind_group(
-            layout=self._layout(writes),
-            entries=[
-                {"binding": binding, "resource": {"buffer": buffer, "offset": 0, "size": buffer.size}}
-                for binding, buffer in enumerate(buffers)
-            ],
-        )
-
-    def _compile(self, shaders: Sequence[Shader]) -> list[Any]:
-        """In parallel: on our threads where the library allows them, and otherwise on its own."""
-        handle = self.handle
-        layouts = [
-            handle.create_pipeline_layout(bind_group_layouts=[self._layout(s.writes)]) for s in shaders
-        ]
-
-        def start(shader: Shader, layout: Any) -> Any:
-            module = handle.create_shader_module(label=shader.kernel, code=shader.source)
-            stage = {"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}}
-            return handle.create_compute_pipeline_async(label=shader.kernel, layout=layout, compute=stage)
-
-        with ThreadPoolExecutor(None if self.adapter.library.compiles_in_parallel else 1) as pool:
-            promises = list(pool.map(start, shaders, layouts))
-        return [promise.sync_wait() for promise in promises]
 
 
 def _host_memory() -> float:

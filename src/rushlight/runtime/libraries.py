@@ -18,6 +18,7 @@ from typing import Any
 from rushlight.core.errors import DeviceError, InputError
 
 MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
+_THREAD_SAFETY = "implicit-device-synchronization"  # Shaders are compiled on several threads.
 _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
 
 _driver_process: int | None = None
@@ -31,7 +32,7 @@ class Library:
     api: ModuleType
     backend: str
     subgroup_feature: str
-    compiles_in_parallel: bool
+    needed_features: tuple[str, ...] = ()
 
     def part(self, module: str) -> ModuleType:
         return importlib.import_module(f"{self.backend}.{module}")
@@ -98,16 +99,21 @@ def preferred_library() -> str:
 @cache
 def library(name: str) -> Library:
     if name == "wgpu":
-        import wgpu.backends.wgpu_native
+        import wgpu
 
-        return Library(name, wgpu, "wgpu.backends.wgpu_native", "subgroup", compiles_in_parallel=True)
+        from rushlight.runtime.declarations import precompiled
+
+        with precompiled():
+            import wgpu.backends.wgpu_native
+
+        return Library(name, wgpu, "wgpu.backends.wgpu_native", "subgroup")
     if name != "dawn":
         raise InputError(f'library must be "wgpu" or "dawn", not {name!r}')
     if not has_dawn():
         raise DeviceError("Dawn is not installed; install Rushlight with its [dawn] extra")
     import wgpudawn
 
-    dawn = Library(name, wgpudawn, "wgpudawn.backends.dawn", "subgroups", compiles_in_parallel=False)
+    dawn = Library(name, wgpudawn, "wgpudawn.backends.dawn", "subgroups", (_THREAD_SAFETY,))
     # If the host program has started Dawn already, its settings stand and we do without tensor cores.
     with contextlib.suppress(RuntimeError):
         dawn.part("extras").set_instance_extras(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rushlight.plan.schema import Method
 from rushlight.runtime.calls import choose_dispatches
@@ -18,10 +19,11 @@ class Recording:
 
 
 class Recorder:
-    def __init__(self, method: Method, bound: Sequence[Launch]) -> None:
-        """`bound` has a launch for each dispatch, with registers where its grid will be."""
+    def __init__(self, method: Method, pipelines: Sequence[Any], bind_groups: Sequence[Any]) -> None:
+        """There is a pipeline for each of the plan's shaders, and a bind group for each dispatch."""
         self._method = method
-        self._bound = bound
+        self._pipelines = pipelines
+        self._bind_groups = bind_groups
         self._conditions = list({r.when for step in method.steps for r in step.routes if r.when is not None})
         self._grids = list({register for dispatch in method.dispatches for register in dispatch.grid})
         self._costs = list({dispatch.flops for dispatch in method.dispatches})
@@ -48,7 +50,8 @@ class Recorder:
             if flops > most_flops:
                 submissions.append([])
                 flops = 0
-            pipeline, bind_group, x, y = self._bound[position]
-            submissions[-1].append((pipeline, bind_group, registers[x], registers[y]))
-            flops += registers[self._method.dispatches[position].flops]
+            dispatch = self._method.dispatches[position]
+            pipeline, (x, y) = self._pipelines[dispatch.shader], dispatch.grid
+            submissions[-1].append((pipeline, self._bind_groups[position], registers[x], registers[y]))
+            flops += registers[dispatch.flops]
         return Recording(chosen, submissions)

@@ -1,4 +1,4 @@
-"""The buffers through which a program's results come down, and its weights and large inputs go up."""
+"""The buffers through which a program's results come down, and its large inputs go up."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from rushlight.core.dtypes import Array
-from rushlight.runtime.commands import Copy
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.owned import OwnedBuffers
-
-# For a write above this size Dawn allocates afresh on each call: 27 ms for 19 MB, measured on an H100.
-_LARGEST_QUEUED_WRITE = 4 << 20
-_PIECE_BYTES = 16 << 20
+from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
 
 class Staging:
@@ -23,7 +19,7 @@ class Staging:
         self._gpu = gpu
         self._owned = owned
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
-        self._upload: Any = None
+        self._uploader: Uploader | None = None
 
     def take(self, size: int) -> Any:
         """A buffer to read through."""
@@ -39,22 +35,10 @@ class Staging:
             self._owned.destroy(staging)
 
     def write(self, buffer: Any, data: Array) -> None:
-        if buffer.size > _LARGEST_QUEUED_WRITE and self._upload is None and self._gpu.has_room(_PIECE_BYTES):
-            self._upload = self._owned.create(_PIECE_BYTES, "MAP_WRITE|COPY_SRC")
-        # It is left mapped only if Ctrl-C cut an earlier write short.
-        is_ready = self._upload is not None and self._upload.map_state == "unmapped"
-        if data.nbytes <= _LARGEST_QUEUED_WRITE or not is_ready:
+        if buffer.size > LARGEST_QUEUED_WRITE and self._uploader is None:
+            self._uploader = Uploader(self._gpu, self._owned, 1)
+        if self._uploader is None or data.nbytes <= LARGEST_QUEUED_WRITE:
             self._gpu.upload(buffer, data)
             return
-        for start in range(0, data.nbytes, _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            self._upload.map_sync("WRITE")
-            self._upload.write_mapped(piece)
-            self._upload.unmap()
-            self._gpu.submit([], [Copy(self._upload, buffer, piece.nbytes, start)])
-
-    def finish_loading(self) -> None:
-        """Most programs have no large input, and so no more use for the buffer that their weights took."""
-        if self._upload is not None:
-            self._owned.destroy(self._upload)
-            self._upload = None
+        for batch in batches([(buffer, [data])]):
+            self._uploader.send(batch)

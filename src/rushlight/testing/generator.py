@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from rushlight.core.disk import replacing
 from rushlight.core.errors import Error
-from rushlight.formats.files import replacing
 from rushlight.frontends import export
 from rushlight.frontends.export.tensors import to_numpy
 from rushlight.testing.cases import Case

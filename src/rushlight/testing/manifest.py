@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from rushlight.core.disk import replacing
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
-from rushlight.formats.files import replacing
 from rushlight.testing.inputs import Formula
 
 VERSION = 1

@@ -1,4 +1,4 @@
-"""The folder of quantised weights: one file for each model and format."""
+"""The folder of quantised weights: one file for each model and format, and a folder of its companions."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rushlight.core.disk import cache_folder, replacing
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
-from rushlight.formats.files import replacing
 from rushlight.frontends.hf.cache_file import CacheFile, write_cache_file
 
 _WHOLE, _PARTIAL, _LOCK = ".rushlight-weights", ".rushlight-partial", ".rushlight-lock"
+_COMPANIONS = ".rushlight-plans"
+_MOST_COMPANIONS = 8
 _ABSENT = "absent-downloads"
 
 Arrays = Callable[[], Iterable[tuple[str, Array]]]
@@ -28,12 +31,6 @@ class Entry:
     size: int
     model: str
     weights: str
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("RUSHLIGHT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight")
 
 
 def absence_note(address: str) -> Path:
@@ -48,7 +45,7 @@ def forget_absences() -> None:
 def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFile:
     """The arrays that `make` gives. One that is stale or damaged is made again in its place."""
     about = {"model": model, "weights": weights, "fingerprint": fingerprint}
-    path = cache_folder() / (_digest(f"{model} {weights}") + _WHOLE)
+    path = _path(about)
     try:
         return _open_if_current(path, about) or _fill(path, about, make)
     except (OSError, InputError, NotImplementedError) as error:
@@ -65,6 +62,27 @@ def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFil
         ) from error
 
 
+def open_companion(weights: CacheFile, name: str, fingerprint: str) -> CacheFile | None:
+    """A small file that was made from these weights, unless it is absent, stale or damaged."""
+    with suppress(OSError):
+        return _open_if_current(*_companion(weights, name, fingerprint))
+    return None
+
+
+def keep_companion(
+    weights: CacheFile, name: str, fingerprint: str, arrays: Iterable[tuple[str, Array]]
+) -> None:
+    """It only saves time, so it may fail. The oldest make way for it."""
+    path, about = _companion(weights, name, fingerprint)
+    with suppress(OSError, InputError):
+        if _path(weights.about).exists():
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path) as file:
+                write_cache_file(file, about, arrays)
+            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_COMPANIONS]:
+                old.unlink()
+
+
 def entries() -> list[Entry]:
     found = []
     for path in [*cache_folder().glob(f"*{_WHOLE}"), *cache_folder().glob(f"*{_PARTIAL}")]:
@@ -76,6 +94,8 @@ def entries() -> list[Entry]:
             continue
         except FormatError as error:
             about = {"model": "(unfinished)" if path.suffix == _PARTIAL else f"(unusable: {error})"}
+        with suppress(OSError):
+            size += sum(map(os.path.getsize, path.with_suffix(_COMPANIONS).iterdir()))
         found.append(Entry(path, size, str(about.get("model")), str(about.get("weights", ""))))
     return sorted(found, key=lambda entry: (entry.model, entry.weights))
 
@@ -87,9 +107,19 @@ def remove(entry: Entry) -> bool:
     try:
         with FileLock(entry.path.with_suffix(_LOCK), timeout=0):
             entry.path.unlink(missing_ok=True)
+            shutil.rmtree(entry.path.with_suffix(_COMPANIONS), ignore_errors=True)
     except Timeout:
         return False
     return True
+
+
+def _path(about: Mapping[str, str]) -> Path:
+    return cache_folder() / (_digest(f"{about['model']} {about['weights']}") + _WHOLE)
+
+
+def _companion(weights: CacheFile, name: str, fingerprint: str) -> tuple[Path, dict[str, str]]:
+    about = {"name": name, "fingerprint": fingerprint, "weights": f"{weights.about} {weights.checksum}"}
+    return _path(weights.about).with_suffix(_COMPANIONS) / _digest(name), about
 
 
 def _digest(text: str) -> str:

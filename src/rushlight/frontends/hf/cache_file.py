@@ -33,7 +33,7 @@ class CacheFile:
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if self._data[: len(_HEADER)] != _HEADER:
                 raise FormatError("it is of another version")
-            length, self._checksum = _FOOTER.unpack(self._data[-_FOOTER.size :])
+            length, self.checksum = _FOOTER.unpack(self._data[-_FOOTER.size :])
             end = len(self._data) - _FOOTER.size - -length % 8
             contents = json.loads(self._data[end - length : end] if length < end else b"")
             self.about: dict[str, str] = dict(contents["about"])
@@ -41,21 +41,32 @@ class CacheFile:
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError("it is damaged") from error
 
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
     def is_intact(self) -> bool:
         """A sum, unlike a CRC, runs at the speed of memory, and every start waits for it."""
         if len(self._data) % 8:
             return False
         parts = np.array_split(np.frombuffer(self._data, "<u8")[:-1], _SUMMING_THREADS)
         with ThreadPoolExecutor(_SUMMING_THREADS) as pool:
-            return bool(sum(pool.map(_sum, parts)) % 2**64 == self._checksum)
+            return bool(sum(pool.map(_sum, parts)) % 2**64 == self.checksum)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
 
     def read(self, name: str) -> Array:
         """An array's bytes."""
-        offset, size = self._arrays[name]
+        return self.at(*self._arrays[name])
+
+    def at(self, offset: int, size: int) -> Array:
         return np.frombuffer(self._data, np.uint8, size, offset)
+
+    def place_of(self, data: Array) -> list[int] | None:
+        """The offset and size of bytes that lie in this file, and are not a copy."""
+        offset = data.ctypes.data - self.at(0, self.size).ctypes.data
+        return [offset, data.nbytes] if data.flags.c_contiguous and 0 <= offset < self.size else None
 
 
 def write_cache_file(file: IO[bytes], about: Mapping[str, str], arrays: Iterable[tuple[str, Array]]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,12 +17,12 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
 from rushlight.frontends.hf import quantize
 from rushlight.frontends.hf.cache import cached
+from rushlight.frontends.hf.cache_file import CacheFile
 from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
 from rushlight.frontends.hf.progress import progress
 from rushlight.frontends.hf.repository import HubRepository, Repository
 from rushlight.frontends.hf.shards import Shards
-from rushlight.frontends.hf.weights import Part, lazy_tensors, parts_of, weight_format
-from rushlight.ir import Value
+from rushlight.frontends.hf.weights import Part, parts_of, weight_format
 
 # More threads than this only queue for the interpreter's lock.
 _MOST_THREADS = 6
@@ -31,7 +31,11 @@ _MOST_THREADS = 6
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
-    tensors: dict[str, Value]
+    dtype: DType
+    """The format of its matrices."""
+    read: Callable[[Part], Array]
+    quantized: CacheFile | None = None
+    """The file that `read` reads, if it is one of ours."""
 
 
 def read_architecture(repository: Repository) -> Config:
@@ -48,8 +52,7 @@ def open_checkpoint(repository: Repository, config: Config, weights: str | None)
         shards.tie()
     shards.check(replace(config, tied=config.tied and HEAD not in shards).tensors())
     if dtype.is_float:
-        config = _untied_if_head_differs(config, shards)
-        return Checkpoint(config, lazy_tensors(config.tensors(), dtype, partial(_floats, shards)))
+        return Checkpoint(_untied_if_head_differs(config, shards), dtype, partial(_floats, shards))
 
     is_folder = not isinstance(repository, HubRepository)
     name = str(Path(repository.name).resolve()) if is_folder else repository.name
@@ -61,7 +64,7 @@ def open_checkpoint(repository: Repository, config: Config, weights: str | None)
         data = file.read(part.key)
         return data if part.dtype is DType.I4 else data.view(part.dtype.numpy)
 
-    return Checkpoint(config, lazy_tensors(config.tensors(), dtype, read))
+    return Checkpoint(config, dtype, read, file)
 
 
 def _untied_if_head_differs(config: Config, shards: Shards) -> Config:

@@ -13,6 +13,7 @@ from rushlight.frontends.hf.settings import Settings
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
+_DEFAULT_CONTEXT = 4096
 # Bounds what a damaged file can make us allocate before its tensors are checked.
 _LARGEST = 4096
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -75,6 +76,10 @@ class Config:
     head_norms: bool
     biased: frozenset[str]
     """The projections that have a bias."""
+
+    @property
+    def default_context(self) -> int:
+        return min(_DEFAULT_CONTEXT, self.trained_context)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor that the model reads."""

@@ -11,14 +11,26 @@ from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Size
+from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config
+from rushlight.frontends.hf.weights import GROUP, Part, parts_of
 from rushlight.ir import Value
 
 
-def build_decoder(
-    config: Config, tensors: Mapping[str, Value], *, context: int, chunk: int, cache_dtype: DType
-) -> ir.Graph:
+def lazy_tensors(checkpoint: Checkpoint) -> dict[str, Value]:
+    """Each tensor as a value whose parts are read when they are uploaded."""
+
+    def value(parts: list[Part]) -> Value:
+        first, *scales = (ir.Constant(p.key, p.shape, p.dtype, partial(checkpoint.read, p))() for p in parts)
+        return ir.dequantize(first, scales[0], GROUP) if scales else first
+
+    shapes = checkpoint.config.tensors()
+    return {name: value(parts_of(name, shape, checkpoint.dtype)) for name, shape in shapes.items()}
+
+
+def build_decoder(checkpoint: Checkpoint, *, context: int, chunk: int, cache_dtype: DType) -> ir.Graph:
     """From up to `chunk` tokens `[1, S]` and their position `[1]`, to the last logits `[1, V]`."""
+    config, tensors = checkpoint.config, lazy_tensors(checkpoint)
 
     def build(trace: ir.Trace) -> ir.Graph:
         tokens = trace.input((1, expr.symbol("tokens", 1, chunk) if chunk > 1 else 1), DType.I64)

@@ -72,15 +72,24 @@ class HubRepository(Repository):
         self._commit: str | None = None
 
     def find(self, file: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = try_to_load_from_cache(self.name, file, revision=self._commit)
-        found = self._download(file) if cached is None else cached
-        if not isinstance(found, str):
+        found = self._in_cache("snapshots", file)
+        if found is None and self._in_cache(".no_exist", file) is None:
+            found = self._download(file)
+        if found is None:
             return None
         # The first file decides the commit, so that an update cannot mix two versions.
         self._commit = self._commit or Path(found).parents[file.count("/")].name
         return Path(found)
+
+    def _in_cache(self, shelf: str, file: str) -> str | None:
+        """By the cache's documented layout. The client's own look-up first imports its whole HTTP stack."""
+        from huggingface_hub import constants
+
+        model = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+        with suppress(OSError, ValueError):
+            path = model / shelf / (self._commit or (model / "refs" / "main").read_text()) / file
+            return str(path) if path.is_file() else None
+        return None
 
     def _download(self, file: str) -> str | None:
         from huggingface_hub import constants

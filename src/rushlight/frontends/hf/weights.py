@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
-from rushlight import ir
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import InputError
 
 GROUP = 32
@@ -49,13 +47,3 @@ def parts_of(name: str, shape: tuple[int, ...], dtype: DType) -> list[Part]:
     if dtype.is_float or shape[1] % GROUP:
         return [Part(name, "values", shape, dtype if dtype.is_float else DType.F16)]
     return [Part(name, "codes", shape, dtype), Part(name, "scales", (shape[0], shape[1] // GROUP), DType.F16)]
-
-
-def lazy_tensors(shapes: Shapes, dtype: DType, read: Callable[[Part], Array]) -> dict[str, ir.Value]:
-    """Each tensor as a value whose parts are read when they are uploaded."""
-
-    def value(parts: list[Part]) -> ir.Value:
-        first, *scales = (ir.Constant(p.key, p.shape, p.dtype, partial(read, p))() for p in parts)
-        return ir.dequantize(first, scales[0], GROUP) if scales else first
-
-    return {name: value(parts_of(name, shape, dtype)) for name, shape in shapes.items()}

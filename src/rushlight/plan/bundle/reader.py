@@ -57,7 +57,7 @@ class Bundle:
                     raise FormatError("a buffer's weights are absent, or larger than the buffer")
         return plan, {key: partial(self._weight, key, size) for key, size in sizes.items()}
 
-    def _weight(self, key: str, size: int) -> Array:
+    def _weight(self, key: str, size: int) -> list[Array]:
         data = np.empty(size, np.uint8)
         position = 0
         for piece in self.manifest.weights[key]:
@@ -71,7 +71,7 @@ class Bundle:
                     if stream.readinto(data[position : position + piece.size].data) != piece.size:
                         raise FormatError(f"it was cut short while in use; {_REMEDY}")
             position += piece.size
-        return data
+        return [data]
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

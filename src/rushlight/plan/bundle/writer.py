@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
 from rushlight.plan.bundle.manifest import (
@@ -74,7 +76,7 @@ class _Packer:
     def add(self, key: str, weights: Weights) -> str:
         """The key to store: a digest, since the compiler's may hold a path on this machine."""
         if key not in self._digests:
-            data = weights[key]()
+            data = np.concatenate(weights[key]())
             digest = self._digests[key] = hashlib.sha256(data.data).hexdigest()
             if digest not in self.pieces:
                 self.pieces[digest] = self._append(data)
