@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import rushlight
+from rushlight.frontends.hf import progress
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.llm.source import read_source
 from tests.support.checkpoints import write_checkpoint
@@ -107,6 +108,7 @@ def test_a_terminal_sees_progress(hub, device, monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     rushlight.LLM("someone/tiny", context=4, device=device).close()

@@ -42,7 +42,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
 
 def test_the_driver_starts_before_the_slow_imports():
     script = "import sys, rushlight; rushlight.LLM; rushlight.Device().close(); print(*sys.modules)"
-    assert set(output_of("-c", script).split()).isdisjoint({"numpy", "jinja2", "tokenizers"})
+    assert set(output_of("-c", script).split()).isdisjoint({"rushlight.ir", "jinja2", "tokenizers"})
 
 
 def test_running_and_generating_import_no_torch(work):

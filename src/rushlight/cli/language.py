@@ -16,11 +16,7 @@ _LOADING = ("data", "tokenizer", "weights", "context", "kv_cache", "precision")
 
 @contextmanager
 def open_llm(given: Mapping[str, Any]) -> Iterator[rushlight.LLM]:
-    from rushlight.llm.model import importing_meanwhile
-
-    with importing_meanwhile(given["library"]):
-        device = rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"])
-    with device:
+    with rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"]) as device:
         yield rushlight.LLM(given["model"], device=device, **{name: given[name] for name in _LOADING})
 
 

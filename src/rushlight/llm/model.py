@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from importlib import import_module
+from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -14,7 +12,6 @@ from rushlight.core.errors import InputError
 from rushlight.llm.stream import Completion, Stream
 from rushlight.llm.text import Detokenizer
 from rushlight.llm.turns import Turns
-from rushlight.runtime.libraries import library, preferred_library
 
 if TYPE_CHECKING:
     from rushlight.core.dtypes import Array
@@ -63,8 +60,7 @@ class LLM:
         kv_cache: str = "f16",
         precision: str = "f32",
     ) -> None:
-        with importing_meanwhile() if device is None else nullcontext():
-            gpu = gpu_of(device)
+        gpu = gpu_of(device)  # It opens while the rest is imported and read.
         from rushlight.llm.engine import load_engine
         from rushlight.llm.source import read_source
 
@@ -177,16 +173,6 @@ class LLM:
                 yield
         finally:
             self._turns.leave(ticket)
-
-
-@contextmanager
-def importing_meanwhile(library_name: str | None = None) -> Iterator[None]:
-    """A driver starts slowly, and without the interpreter's lock: time enough for our imports."""
-    library(library_name or preferred_library())  # Ours would only hold this import up.
-    with ThreadPoolExecutor(1) as pool:
-        for module in ("rushlight.llm.source", "rushlight.llm.engine"):
-            pool.submit(import_module, module)
-        yield
 
 
 def _finish(stream: Stream) -> Completion:

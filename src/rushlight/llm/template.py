@@ -1,20 +1,15 @@
-"""Chat templates, rendered as Transformers renders them. They come from strangers, so in Jinja's sandbox."""
+"""Chat templates, rendered as Transformers renders them."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from rushlight.core.errors import InputError
 
-from rushlight.core.errors import FormatError, InputError
+if TYPE_CHECKING:
+    import jinja2
 
 Messages = Sequence[Mapping[str, Any]]
 Variables = Mapping[str, Any]
@@ -42,25 +37,9 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
-        try:
-            return environment.from_string(self.source)
-        except jinja2.TemplateError as error:
-            raise FormatError(f"the model's chat template is not valid: {error}") from error
+        from rushlight.llm.sandbox import compile_template  # A plain prompt need not wait for Jinja.
 
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return compile_template(self.source)
 
 
 def _check_messages(messages: object) -> None:
@@ -74,16 +53,3 @@ def _check_messages(messages: object) -> None:
             raise InputError(
                 f"message {number} must have a role and a content that are strings, as in {example}"
             )
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

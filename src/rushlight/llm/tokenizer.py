@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import tokenizers
 
 from rushlight.core.errors import FormatError, InputError
+from rushlight.core.memos import memo
 from rushlight.frontends.hf.repository import Repository
 from rushlight.llm.template import ChatTemplate, Messages, Variables
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_LARGE = 1 << 20
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -24,7 +29,7 @@ class Tokenizer:
         named = {role: _content(config.get(role) or older.get(role)) for role in _ROLES}
         special = {role: text for role, text in named.items() if text}
         try:
-            self.backend = tokenizers.Tokenizer.from_str(definition)
+            self.backend = _parse(definition)
             self._add_missing([added[number] for number in sorted(added, key=int)], list(special.values()))
         except Exception as error:  # The library raises nothing more particular.
             raise FormatError(f"tokenizer.json or tokenizer_config.json is damaged: {error}") from error
@@ -72,6 +77,27 @@ class Tokenizer:
 def read_tokenizer(repository: Repository) -> Tokenizer | None:
     definition = repository.text("tokenizer.json")
     return None if definition is None else Tokenizer(definition, repository)
+
+
+def _parse(definition: str) -> Any:
+    key, is_large = f"tokenizers {tokenizers.__version__} {definition}", len(definition) > _LARGE
+    quick = memo(key, partial(_quick_form, definition)) if is_large else None
+    return tokenizers.Tokenizer.from_buffer(quick) if quick else tokenizers.Tokenizer.from_str(definition)
+
+
+def _quick_form(definition: str) -> bytes:
+    """The library reads merges twice as fast in their older spelling, "a b", which not all can take.
+
+    Empty unless the form gives the very same tokenizer.
+    """
+    whole = tokenizers.Tokenizer.from_str(definition).to_str()
+    with suppress(Exception):  # It has no merges, or the library refuses them so.
+        form = json.loads(whole)
+        form["model"]["merges"] = [f"{left} {right}" for left, right in form["model"]["merges"]]
+        quick = json.dumps(form, ensure_ascii=False, separators=(",", ":")).encode()
+        if tokenizers.Tokenizer.from_buffer(quick).to_str() == whole:
+            return quick
+    return b""
 
 
 def _content(token: object) -> str | None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from rushlight.core.errors import FormatError, UnsupportedError
 
 T = TypeVar("T")
+_Reader = Callable[[Any], Any]
 
 # JavaScript would round a larger integer as it parsed it.
 _LARGEST_INTEGER = 2**53 - 1
@@ -26,7 +28,7 @@ def to_json(record: object) -> bytes:
 def from_json(kind: type[T], data: bytes) -> T:
     """Fields that `kind` lacks are ignored, so a later release may add what an earlier can do without."""
     try:
-        record: T = _typed(kind, json.loads(data), kind.__name__.lower())
+        record: T = _reader(cast("Any", kind), kind.__name__.lower())(json.loads(data))
     except (ValueError, OverflowError, RecursionError) as error:
         raise FormatError("it is not well-formed JSON") from error
     return record
@@ -64,10 +66,10 @@ def _plain_literal(value: Any) -> Any:
     return value
 
 
-def _typed_literal(value: Any, where: str) -> Any:
+def _literal(where: str, value: Any) -> Any:
     match value:
         case list():
-            return [_typed_literal(item, where) for item in value]
+            return [_literal(where, item) for item in value]
         case {"float": str(spelling)}:
             return float(spelling)
         case {"int": str(spelling)}:
@@ -76,56 +78,71 @@ def _typed_literal(value: Any, where: str) -> Any:
     return value
 
 
-def _typed(kind: Any, value: Any, where: str) -> Any:
-    if kind in (int, bool, str, NoneType):
-        _expect(type(value) is kind and (kind is not int or abs(value) <= _LARGEST_INTEGER), where)
-        if kind is str:
-            value.encode()  # JSON can spell half of a surrogate pair, which nothing after it can handle.
-        return value
-    if kind is Any:
-        return _typed_literal(value, where)
+@cache
+def _reader(kind: Any, where: str) -> _Reader:
+    """A function that checks and converts one value. It is made once, for thousands of them."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind in (int, bool, str, NoneType):
+        return partial(_scalar, kind, where)
+    if kind is Any:
+        return partial(_literal, where)
     if origin is UnionType:
-        return _typed_union(arguments, value, where)
+        return partial(_first_that_fits, [_reader(option, where) for option in arguments], where)
     if origin is Mapping:
-        _expect(isinstance(value, dict), where)
-        return {_typed(str, key, where): _typed(arguments[1], item, where) for key, item in value.items()}
+        return partial(_mapping, _reader(arguments[1], where), where)
+    if origin is tuple and arguments[-1] is Ellipsis:
+        return partial(_sequence, _reader(arguments[0], where), where)
     if origin is tuple:
-        return _typed_tuple(arguments, value, where)
-    if issubclass(kind, tuple):
-        return kind(*_typed_tuple(tuple(_annotations(kind).values()), value, where))
+        return partial(_row, tuple, [_reader(item, where) for item in arguments], where)
     if issubclass(kind, Enum):
-        _expect(value in list(kind), where)
-        return kind(value)
-    return _typed_record(kind, value, where)
+        return partial(_member, kind, where)
+    if issubclass(kind, tuple):
+        return partial(_row, kind._make, [_reader(a, where) for a in _annotations(kind).values()], where)
+    readers = {name: _reader(inner, f"{where}.{name}") for name, inner in _annotations(kind).items()}
+    return partial(_record, kind, readers, {f.name for f in fields(kind) if f.default is MISSING}, where)
 
 
-def _typed_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
-    for kind in kinds:
+def _scalar(kind: Any, where: str, value: Any) -> Any:
+    _expect(type(value) is kind and (kind is not int or abs(value) <= _LARGEST_INTEGER), where)
+    if kind is str:
+        value.encode()  # JSON can spell half of a surrogate pair, which nothing after it can handle.
+    return value
+
+
+def _first_that_fits(readers: Sequence[_Reader], where: str, value: Any) -> Any:
+    for read in readers:
         try:
-            return _typed(kind, value, where)
+            return read(value)
         except FormatError:
             continue
     return _expect(False, where)
 
 
-def _typed_tuple(kinds: tuple[Any, ...], value: Any, where: str) -> tuple[Any, ...]:
-    _expect(isinstance(value, list), where)
-    if kinds[-1] is Ellipsis:
-        kinds = kinds[:1] * len(value)
-    _expect(len(kinds) == len(value), where)
-    return tuple(_typed(kind, item, where) for kind, item in zip(kinds, value, strict=True))
-
-
-def _typed_record(kind: Any, value: Any, where: str) -> Any:
+def _mapping(read: _Reader, where: str, value: Any) -> dict[str, Any]:
     _expect(isinstance(value, dict), where)
-    members = {}
-    for field in fields(kind):
-        inner = f"{where}.{field.name}"
-        _expect(field.name in value or field.default is not MISSING, inner)
-        if field.name in value:
-            members[field.name] = _typed(_annotations(kind)[field.name], value[field.name], inner)
-    return kind(**members)
+    return {_scalar(str, where, key): read(item) for key, item in value.items()}
+
+
+def _sequence(read: _Reader, where: str, value: Any) -> tuple[Any, ...]:
+    _expect(isinstance(value, list), where)
+    return tuple(map(read, value))
+
+
+def _row(make: _Reader, readers: Sequence[_Reader], where: str, value: Any) -> Any:
+    _expect(isinstance(value, list) and len(value) == len(readers), where)
+    return make(map(operator.call, readers, value))
+
+
+def _member(kind: type[Enum], where: str, value: Any) -> Enum:
+    _expect(value in list(kind), where)
+    return kind(value)
+
+
+def _record(kind: type, readers: Mapping[str, _Reader], required: set[str], where: str, value: Any) -> Any:
+    _expect(isinstance(value, dict), where)
+    if missing := required.difference(value):
+        _expect(False, f"{where}.{min(missing)}")
+    return kind(**{name: read(value[name]) for name, read in readers.items() if name in value})
 
 
 def _expect(holds: bool, where: str) -> None:

@@ -7,7 +7,6 @@ is ever run. `wgpu` then gets cffi's compiled `FFI` in place of the one that par
 from __future__ import annotations
 
 import ast
-import hashlib
 import io
 import marshal
 import threading
@@ -19,13 +18,7 @@ from typing import Any
 import _cffi_backend
 import cffi
 
-from rushlight.core.disk import cache_folder, replacing
-from rushlight.core.errors import InputError
-
-# A file is the SHA-256 of its tables, and then those as `marshal` writes them. Its name holds this version.
-VERSION = 1
-_DIGEST_BYTES = 32
-_NO_CACHE = (OSError, InputError, RuntimeError)  # The last is for a user who has no home folder.
+from rushlight.core.memos import memo
 
 _parsing_init = cffi.FFI.__init__
 _lock = threading.Lock()
@@ -51,34 +44,22 @@ def precompiled() -> Iterator[None]:
 
 
 def _declare(ffi: Any, header: str) -> None:
-    """This rests on private parts of cffi, so parsing stays as the fallback."""
-    try:
-        compiled = _cffi_backend.FFI("wgpu", **_tables(header))
-    except (AttributeError, ImportError, TypeError, ValueError):
+    if (compiled := _compiled_ffi(header)) is None:
         _parsing_init(ffi)
         cffi.FFI.cdef(ffi, header)
     else:
         vars(ffi).update({name: getattr(compiled, name) for name in dir(compiled) if name[0] != "_"})
 
 
-def _tables(header: str) -> dict[str, Any]:
-    name = hashlib.sha256(f"{cffi.__version__} {marshal.version} {header}".encode()).hexdigest()[:32]
-    place = f"declarations/{name}.{VERSION}"
-    with suppress(*_NO_CACHE):
-        stored = (cache_folder() / place).read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return dict(marshal.loads(stored[_DIGEST_BYTES:]))
-    tables = _compile(header)
-    data = marshal.dumps(tables)
-    with suppress(*_NO_CACHE):  # Then the next start is only as slow as this one.
-        path = cache_folder() / place
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(hashlib.sha256(data).digest() + data)
-    return tables
+def _compiled_ffi(header: str) -> Any:
+    """None if the tables cannot be kept, or if the private parts of cffi that this rests on have changed."""
+    with suppress(AttributeError, ImportError, TypeError, ValueError):
+        if tables := memo(f"cffi {cffi.__version__} {marshal.version} {header}", partial(_compile, header)):
+            return _cffi_backend.FFI("wgpu", **marshal.loads(tables))
+    return None
 
 
-def _compile(header: str) -> dict[str, Any]:
+def _compile(header: str) -> bytes:
     """cffi writes a module of one call, whose keyword arguments are the tables."""
     from cffi.recompiler import make_py_source
 
@@ -87,4 +68,4 @@ def _compile(header: str) -> dict[str, Any]:
     parser.cdef(header)
     make_py_source(parser, "wgpu", module)  # `emit_python_code` would print to standard output.
     keywords = (node for node in ast.walk(ast.parse(module.getvalue())) if isinstance(node, ast.keyword))
-    return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+    return marshal.dumps({keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords})

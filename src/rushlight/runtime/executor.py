@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
-_COPIERS = 8
+_COPIERS = min(16, os.cpu_count() or 1)
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
 
 Readings = Mapping[int, tuple[Any, Reading]]

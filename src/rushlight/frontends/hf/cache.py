@@ -15,6 +15,7 @@ from pathlib import Path
 from rushlight.core.disk import cache_folder, replacing
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
+from rushlight.core.memos import memo_folder
 from rushlight.frontends.hf.cache_file import CacheFile, write_cache_file
 
 _WHOLE, _PARTIAL, _LOCK = ".rushlight-weights", ".rushlight-partial", ".rushlight-lock"
@@ -38,8 +39,10 @@ def absence_note(address: str) -> Path:
     return cache_folder() / _ABSENT / _digest(address)
 
 
-def forget_absences() -> None:
-    shutil.rmtree(cache_folder() / _ABSENT, ignore_errors=True)
+def forget_small_files() -> None:
+    """The notes and memos, which belong to no entry."""
+    for folder in (cache_folder() / _ABSENT, memo_folder()):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFile:
