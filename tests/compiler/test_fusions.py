@@ -59,6 +59,16 @@ def test_projections_of_one_input_merge_with_their_biases_and_keep_one_copy_of_t
     assert sizes[0] <= sizes[1]
 
 
+@pytest.mark.parametrize(("kind", "width"), [("f16", 5), ("f16", 6), ("int8", 32), ("int4", 32)])
+def test_merged_weights_meet_exactly_even_in_the_middle_of_a_word(kind, width):
+    def layer(x):
+        return ir.concat([ir.linear(x, weight(kind, rows, width)) for rows in (3, 5, 7)], 1)
+
+    loaded = Loaded(graph_of(layer, (1, width)), open_device("cpu"))
+    assert [step.op.startswith("Linear") for step in loaded.steps].count(True) == 1
+    loaded.check(randn(1, width))
+
+
 def test_projections_of_different_formats_do_not_merge():
     assert counts_for(lambda x: [project(x, 1), project(x, 2, "f32")]) == (2, 2)
 

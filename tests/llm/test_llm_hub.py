@@ -13,6 +13,7 @@ from rushlight.frontends.hf import progress
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.llm.source import read_source
 from tests.support.checkpoints import write_checkpoint
+from tests.support.processes import output_of
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -65,6 +66,17 @@ def test_a_cached_model_asks_the_network_nothing(hub):
     hub.requests.clear()
     assert read_source("someone/tiny").defaults.stop_ids == {2}
     assert hub.requests == []
+
+
+def test_a_cached_model_does_not_even_import_the_client(hub):
+    read_source("someone/tiny")
+    script = """
+import sys
+from rushlight.llm.source import read_source
+print(read_source("someone/tiny").name, "huggingface_hub.file_download" in sys.modules)
+"""
+    places = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
+    assert output_of("-c", script, **places) == "tiny False\n"
 
 
 def test_offline_a_downloaded_model_loads_and_another_names_the_network(hub, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import rushlight
+from rushlight.core.memos import memo_folder
 from rushlight.frontends.hf.repository import Repository
 from rushlight.llm.text import Detokenizer, StopStrings
 from rushlight.llm.tokenizer import read_tokenizer
@@ -117,3 +118,30 @@ def test_text_is_held_back_only_while_it_may_begin_a_stop_string():
     assert not stops.found
     assert (stops.push("D\n\n"), stops.found) == ("", True)
     assert StopStrings(["END"]).push("aEN", final=True) == "aEN"
+
+
+def merging(*pairs):
+    tokens = sorted({*"".join(map("".join, pairs)), *sum(pairs, ()), *map("".join, pairs)})
+    return models.BPE({token: number for number, token in enumerate(tokens)}, list(pairs))
+
+
+@pytest.mark.parametrize(
+    ("model", "is_respelled"),
+    [
+        (merging(("a", "b"), ("ab", "c")), True),
+        (merging(("a", "b"), (" ", "ab")), False),
+        (merging(("a", "b"), ("#version", "ab")), False),
+        (models.Unigram([("a", -0.1), ("b", -0.7), ("ab", -0.3)], 0), False),
+    ],
+    ids=["plain", "a space in a merge", "a merge that looks like a header", "no merges"],
+)
+def test_a_large_tokenizer_is_the_same_from_the_cache(model, is_respelled, tmp_path, monkeypatch):
+    monkeypatch.setattr("rushlight.llm.tokenizer._LARGE", 0)
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
+    original = Tokenizer(model)
+    original.add_special_tokens(["<s>"])
+    original.save(str(tmp_path / "tokenizer.json"))
+    for _ in range(2):
+        assert read_tokenizer(Repository(str(tmp_path))).backend.to_str() == original.to_str()
+    [kept] = memo_folder().iterdir()
+    assert (b'"a b"' in kept.read_bytes()) == is_respelled

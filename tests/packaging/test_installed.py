@@ -40,9 +40,12 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}
 
 
-def test_the_driver_starts_before_the_slow_imports():
+def test_a_device_opens_after_numpy_is_imported_and_before_the_rest():
+    """NumPy's import edits the environment, under the feet of a driver that is starting."""
     script = "import sys, rushlight; rushlight.LLM; rushlight.Device().close(); print(*sys.modules)"
-    assert set(output_of("-c", script).split()).isdisjoint({"rushlight.ir", "jinja2", "tokenizers"})
+    assert {"numpy", "rushlight.ir", "jinja2", "tokenizers"} & set(output_of("-c", script).split()) == {
+        "numpy"
+    }
 
 
 def test_running_and_generating_import_no_torch(work):

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Mapping
 from typing import Self
 
 from rushlight.core.errors import InputError
 from rushlight.runtime.adapters import choose_adapter
+from rushlight.runtime.drivers import claim_drivers
 from rushlight.runtime.gpu import Gpu, Stats
-from rushlight.runtime.libraries import claim_drivers, library, preferred_library
 
 
 class Device:
@@ -44,9 +41,8 @@ class Device:
             raise InputError(f"limits must be a dict from WebGPU's names to numbers, not {limits!r}")
         if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
-        with _importing_meanwhile(library):
-            chosen = choose_adapter(adapter, library)
-            self._gpu = Gpu(chosen, chosen.profile(profile, limits or {}), memory_limit)
+        chosen = choose_adapter(adapter, library)
+        self._gpu = Gpu(chosen, chosen.profile(profile, limits or {}), memory_limit)
 
     @property
     def name(self) -> str:
@@ -70,15 +66,6 @@ class Device:
     def __repr__(self) -> str:
         profile, library = self._gpu.profile.name, self._gpu.adapter.library.name
         return f"Device({self.name!r}, {profile=}, {library=})"
-
-
-@contextmanager
-def _importing_meanwhile(library_name: str | None) -> Iterator[None]:
-    """A driver starts slowly, and without the interpreter's lock: time enough to import NumPy."""
-    library(library_name or preferred_library())  # Ours would hold this import up.
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(import_module, "rushlight.runtime.executor")
-        yield
 
 
 _default: Device | None = None

@@ -11,6 +11,7 @@ from typing import Any
 
 from rushlight.core.errors import DeviceError, InputError
 from rushlight.plan.profile import BASELINE, FAST, LIMITS, Profile
+from rushlight.runtime.drivers import loading_drivers
 from rushlight.runtime.libraries import Library, has_dawn, library
 
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
@@ -77,7 +78,8 @@ class Adapter:
 
 def list_adapters(library_name: str) -> list[Adapter]:
     """A library's adapters, best first. OpenGL is left out: its compute shaders are not reliable."""
-    chosen = library(library_name)
+    with loading_drivers():
+        chosen = library(library_name)
     found = [Adapter(chosen, handle) for handle in chosen.adapters()]
     usable = [a for a in found if not a.backend.startswith(("OpenGL", "Null"))]
     return sorted(usable, key=lambda a: _KINDS.index(a.kind if a.kind in _KINDS else "Unknown"))

@@ -9,13 +9,11 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.runtime.libraries import Library
-
-if TYPE_CHECKING:
-    from rushlight.core.dtypes import Array
 
 _LOST = "the GPU was lost while it worked; make a new Device and load again"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
-_COPIERS = min(16, os.cpu_count() or 1)
+_COPIERS = 4  # They fill the memory bus.
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
 
 Readings = Mapping[int, tuple[Any, Reading]]
@@ -70,17 +69,15 @@ class Executable:
     def _load(self, weights: Weights, copiers: Executor) -> None:
         """Buffers are made, bound and filled while the shaders compile."""
         plan, gpu = self.plan, self.gpu
+        keys = {i: buffer.key for i, buffer in enumerate(plan.buffers) if buffer.key is not None}
+        is_large = sum(plan.buffers[buffer].size for buffer in keys) > LARGEST_QUEUED_WRITE
         with gpu.in_use():
             gpu.reserve(plan.nbytes)
             with gpu.pipelines.compiling(plan.shaders) as compiling:
                 self._create_buffers()
                 groups = {name: self._bind(method) for name, method in plan.methods.items()}
-                filled = {
-                    self.buffers[i]: weights[b.key] for i, b in enumerate(plan.buffers) if b.key is not None
-                }
-                is_large = sum(handle.size for handle in filled) > LARGEST_QUEUED_WRITE
                 uploader = Uploader(gpu, self._owned, 2 if is_large else 0, copiers.map)
-                unsent = batches((handle, read()) for handle, read in filled.items())
+                unsent = batches((self.buffers[buffer], weights[key]()) for buffer, key in keys.items())
                 while not all(future.done() for future in compiling) and (batch := next(unsent, None)):
                     uploader.send(batch)
         for batch in unsent:  # Reading a checkpoint can be slow, so other threads get their turns.

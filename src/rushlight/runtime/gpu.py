@@ -9,17 +9,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter
 from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
-from rushlight.runtime.libraries import MATRIX_FEATURE, claim_drivers, is_forked
+from rushlight.runtime.drivers import claim_drivers, is_forked
+from rushlight.runtime.libraries import MATRIX_FEATURE
 from rushlight.runtime.pipelines import Pipelines
-
-if TYPE_CHECKING:  # It needs NumPy, which is better imported while the driver starts.
-    from rushlight.core.dtypes import Array
 
 # Uploads wait in host memory until the next submission, so a large model goes up in instalments.
 _UPLOAD_BYTES = 64 << 20

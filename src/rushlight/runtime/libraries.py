@@ -5,24 +5,19 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
-import os
-import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rushlight.core.errors import DeviceError, InputError
+from rushlight.runtime.drivers import claim_drivers, quiet_drivers
 
 MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
 _THREAD_SAFETY = "implicit-device-synchronization"  # Shaders are compiled on several threads.
 _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
 
-_driver_process: int | None = None
-_stderr_lock = threading.Lock()
 _dawn_lock = threading.RLock()
 
 
@@ -57,7 +52,7 @@ class Library:
 
     def adapters(self) -> list[Any]:
         claim_drivers()
-        with self.device_lock(), _quiet_drivers():
+        with self.device_lock(), quiet_drivers():
             if self.name == "wgpu":
                 # This spares starting OpenGL. It fails if the library has been started already.
                 with contextlib.suppress(RuntimeError):
@@ -65,35 +60,8 @@ class Library:
             return list(self.api.gpu.enumerate_adapters_sync())
 
 
-def claim_drivers() -> None:
-    """Refuse to touch a driver that the parent process started: the call would hang."""
-    global _driver_process
-    _driver_process = _driver_process or os.getpid()
-    if is_forked():
-        raise DeviceError('the GPU cannot be used after a fork; start processes with the "spawn" method')
-
-
-def is_forked() -> bool:
-    return _driver_process not in (None, os.getpid())
-
-
-def _disown_inherited_objects() -> None:
-    """A release waits for the driver's threads, which a fork leaves behind, so a child would hang."""
-    for name in ("wgpu", "wgpudawn"):
-        if is_forked() and (api := sys.modules.get(name)):
-            api.GPUObjectBase.__del__ = api.GPUAdapter.__del__ = lambda _: None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_inherited_objects)
-
-
 def has_dawn() -> bool:
     return importlib.util.find_spec("wgpudawn") is not None
-
-
-def preferred_library() -> str:
-    return "dawn" if has_dawn() else "wgpu"
 
 
 @cache
@@ -120,19 +88,3 @@ def library(name: str) -> Library:
             enable_toggles=_DAWN_TOGGLES, disable_toggles=["timestamp_quantization"]
         )
     return dawn
-
-
-@contextlib.contextmanager
-def _quiet_drivers() -> Iterator[None]:
-    """Hide what drivers print to stderr while they look for a display. RUSHLIGHT_DEBUG shows it."""
-    if os.environ.get("RUSHLIGHT_DEBUG") or sys.__stderr__ is None:
-        yield
-        return
-    with _stderr_lock, Path(os.devnull).open("wb") as sink:
-        saved = os.dup(2)
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from rushlight.plan.schema import Shader
     from rushlight.runtime.gpu import Stats
 
+# More take longer to start than they save, once the driver has the shaders cached.
+_COMPILERS = 8
+
 
 class Pipelines:
     """Programs on one device share them. The caller holds the device."""
@@ -25,19 +28,15 @@ class Pipelines:
     @contextmanager
     def compiling(self, shaders: Sequence[Shader]) -> Iterator[list[Future[Any]]]:
         """A pipeline for each shader, compiled on other threads while the block runs, and ready after it."""
-        known = {shader: self._compiled.get(shader) for shader in shaders}
-        pool = ThreadPoolExecutor(thread_name_prefix="rushlight-shaders")
+        longest_first = sorted(dict.fromkeys(shaders), key=lambda shader: -len(shader.source))
+        pool = ThreadPoolExecutor(_COMPILERS, "rushlight-shaders")
         try:
-            futures = {
-                shader: _ready(pipeline)
-                if pipeline
-                else pool.submit(self._compile, shader, self._layout(shader.writes))
-                for shader, pipeline in sorted(known.items(), key=lambda pair: -len(pair[0].source))
-            }
+            futures = {s: pool.submit(self._compile, s, self._layout(s.writes)) for s in longest_first}
             yield [futures[shader] for shader in shaders]
             for shader, future in futures.items():
-                self._compiled[shader] = future.result()
-                self._stats.pipelines_created += known[shader] is None
+                pipeline = future.result()
+                self._stats.pipelines_created += shader not in self._compiled
+                self._compiled[shader] = pipeline
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -63,15 +62,11 @@ class Pipelines:
 
     def _compile(self, shader: Shader, layout: Any) -> Any:
         """Not the asynchronous call: Dawn takes three times as long over it, and wgpu has none."""
+        if (known := self._compiled.get(shader)) is not None:
+            return known
         module = self._device.create_shader_module(label=shader.kernel, code=shader.source)
         return self._device.create_compute_pipeline(
             label=shader.kernel,
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": module, "entry_point": "main", "constants": {"THREADS": shader.threads}},
         )
-
-
-def _ready(pipeline: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(pipeline)
-    return future

@@ -1,0 +1,163 @@
+"""Plans that are kept on disk give what the compiler would, or are not used."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rushlight
+from rushlight.frontends.hf import cache
+from rushlight.llm import plans, source
+from rushlight.plan.profile import BASELINE, FAST
+from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint, write_json, write_tensors
+from tests.support.cli import cli
+from tests.support.processes import output_of
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_checkpoint(tmp_path / "model", tokenizer=False)
+
+
+def planned(model, profile=BASELINE, **settings):
+    plan, weights = source.read_source(model, **settings).plan(profile)
+    return plan, {key: np.concatenate(read()).tobytes() for key, read in weights.items()}
+
+
+def compiled(model, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "_code_digest", lambda: None)
+        return planned(model, **settings)
+
+
+def recalled(model, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "_plan_checkpoint", lambda *_: pytest.fail("It was compiled again."))
+        return planned(model, **settings)
+
+
+def kept_files(folder):
+    return sorted(folder.glob("*.rushlight-plans/*"))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({}, {"weights": "int4"}),
+        ({"model_type": "qwen2", "tie_word_embeddings": True}, {"weights": "int8", "precision": "f16"}),
+        ({"model_type": "qwen3", "intermediate_size": 71}, {"weights": "int4", "kv_cache": "f32"}),
+        ({"model_type": "mistral", "sliding_window": 8}, {"profile": FAST}),
+        ({"vocab_size": 2048}, {"profile": replace(BASELINE, binding_bytes=32768), "context": 8}),
+    ],
+    ids=["int4", "biases", "ragged rows", "sliding", "split weights"],
+)
+def test_a_kept_plan_and_its_bytes_are_the_compilers(config, settings, tmp_path):
+    model = write_checkpoint(tmp_path / "model", tokenizer=False, **config)
+    assert planned(model, **settings) == recalled(model, **settings) == compiled(model, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"context": 32}, {"kv_cache": "f32"}, {"weights": "int4"}, {"profile": FAST}], ids=str
+)
+def test_each_setting_has_a_plan_of_its_own(model, settings):
+    usual = planned(model)
+    assert usual != planned(model, **settings) == compiled(model, **settings)
+    assert recalled(model) == usual
+
+
+def test_so_has_the_precision(tmp_path):
+    model = write_checkpoint(tmp_path / "model", tokenizer=False, intermediate_size=72)
+    assert planned(model) != planned(model, precision="f16") == compiled(model, precision="f16")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"rope_theta": 500.0}, {"rms_norm_eps": 0.1}, {"model_type": "mistral", "sliding_window": 4}],
+    ids=str,
+)
+def test_an_edit_of_the_config_alone_is_seen(model, edit):
+    before = planned(model)
+    write_json(model / "config.json", CONFIG | edit)
+    assert before != planned(model) == compiled(model)
+
+
+def test_new_weights_are_seen_even_if_they_lie_elsewhere(tmp_path):
+    model = write_checkpoint(tmp_path / "model", tokenizer=False, tie_word_embeddings=True)
+    before = planned(model)
+    write_tensors(model, random_tensors(seed=1))  # With a head of its own.
+    assert before != planned(model) == compiled(model)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"THREADS", b"THREADZ", 1)],
+    ids=["empty", "cut", "one letter"],
+)
+def test_a_damaged_plan_is_made_again(model, folder, damage):
+    expected = planned(model)
+    [file] = kept_files(folder)
+    file.write_bytes(damage(file.read_bytes()))
+    assert planned(model) == expected == recalled(model)
+
+
+def test_a_plan_that_cannot_be_kept_is_still_given(model, folder):
+    expected = compiled(model)
+    [entry] = cache.entries()
+    entry.path.with_suffix(".rushlight-plans").write_text("a file, where a folder should be")
+    assert planned(model) == expected
+
+
+def test_plans_do_not_repeat_the_weights(tmp_path, folder):
+    model = write_checkpoint(tmp_path / "model", tokenizer=False, intermediate_size=8192)
+    planned(model)
+    [file], [entry] = kept_files(folder), cache.entries()
+    assert file.stat().st_size < entry.path.stat().st_size / 8
+
+
+def test_only_the_latest_plans_stay_and_they_go_with_their_weights(model, folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_COMPANIONS", 2)
+    for context in (4, 5, 6):
+        planned(model, context=context)
+    assert recalled(model, context=6) == compiled(model, context=6)
+    [entry], files = cache.entries(), kept_files(folder)
+    assert (len(files), entry.size) == (2, sum(map(os.path.getsize, [entry.path, *files])))
+    cli("cache", "clear", model)
+    assert kept_files(folder) == []
+
+
+START = """
+import sys, rushlight
+with rushlight.LLM(sys.argv[1], context=8) as llm:
+    print(llm.logits([1, 2, 3]).tobytes().hex())
+print(*{"rushlight.ir", "jinja2", "pycparser"} & sys.modules.keys())
+"""
+
+
+def test_a_second_start_gives_the_same_logits_without_the_slow_imports(model):
+    first, second = (output_of("-c", START, model, PYTHONHASHSEED=seed).split() for seed in (1, 2))
+    assert "rushlight.ir" in first
+    assert second == first[:1]
+
+
+def test_a_plan_belongs_to_the_code_that_made_it(model, folder, tmp_path, monkeypatch):
+    package = Path(shutil.copytree(Path(rushlight.__file__).parent, tmp_path / "rushlight"))
+    template = package / "kernels" / "wgsl" / "gemv.wgsl"
+    monkeypatch.setattr(rushlight, "__file__", str(package / "__init__.py"))
+
+    planned(model)  # The files are newer than the process, as after an upgrade.
+    assert kept_files(folder) == []
+
+    monkeypatch.setattr(rushlight, "_IMPORTED_AT", np.inf)
+    assert planned(model) == recalled(model)
+    template.write_text(template.read_text() + "\n")
+    with pytest.raises(pytest.fail.Exception, match="compiled again"):
+        recalled(model)
