@@ -1,3 +1,4 @@
+import errno
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,14 @@ def test_nothing_is_made_where_it_cannot_be_kept(folder, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(Path, "home", homeless)
     assert memo("key", pytest.fail) is None
+
+
+def test_a_result_is_given_even_if_the_disk_then_fills(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "replace", full)
+    assert memo("key", lambda: b"result") == b"result"
 
 
 def test_neither_a_failure_nor_clearing_the_cache_leaves_a_file():

@@ -134,6 +134,21 @@ def test_only_the_latest_plans_stay_and_they_go_with_their_weights(model, folder
     assert kept_files(folder) == []
 
 
+def test_clearing_everything_takes_plans_whose_weights_are_gone(model, folder):
+    planned(model)
+    [entry] = cache.entries()
+    entry.path.unlink()
+    assert kept_files(folder)
+    cli("cache", "clear")
+    assert kept_files(folder) == []
+
+
+def test_no_plan_is_kept_if_the_code_changed_while_it_was_made(model, folder, monkeypatch):
+    monkeypatch.setattr(plans, "_code_digest", iter(["before", None]).__next__)
+    planned(model)
+    assert kept_files(folder) == []
+
+
 START = """
 import sys, rushlight
 with rushlight.LLM(sys.argv[1], context=8) as llm:

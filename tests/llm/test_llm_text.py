@@ -145,3 +145,14 @@ def test_a_large_tokenizer_is_the_same_from_the_cache(model, is_respelled, tmp_p
         assert read_tokenizer(Repository(str(tmp_path))).backend.to_str() == original.to_str()
     [kept] = memo_folder().iterdir()
     assert (b'"a b"' in kept.read_bytes()) == is_respelled
+
+
+@pytest.mark.parametrize("merges", [[["a", "b"]], ["a b"]], ids=["pairs", "the older spelling"])
+def test_a_large_tokenizer_keeps_tokens_that_share_an_id(merges, tmp_path, monkeypatch):
+    monkeypatch.setattr("rushlight.llm.tokenizer._LARGE", 0)
+    definition = json.loads(Tokenizer(merging(("a", "b"))).to_str())
+    definition["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2, "x": 3, "y": 3}, "merges": merges}
+    for attempt in range(8):  # Which of the two the library would write out is a matter of chance.
+        monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / f"cache {attempt}"))
+        (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+        assert read_tokenizer(Repository(str(tmp_path))).encode("xaby") == [3, 2, 3]

@@ -178,6 +178,27 @@ attempt(lambda: load()[1](programs.rows()))
     assert recovered == "(3, 5)"
 
 
+@pytest.mark.parametrize(("library", "environment"), libraries())
+def test_an_error_is_raised_only_on_the_thread_that_caused_it(library, environment):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+
+gpu = device._gpu
+sys.setswitchinterval(1e-6)
+
+def fails(source):
+    try:
+        gpu.handle.create_shader_module(code=source)
+    except gpu.adapter.library.api.GPUError:
+        return True
+    return False
+
+with ThreadPoolExecutor(8) as pool:
+    print(list(pool.map(fails, ["nonsense", "const a = 1;"] * 1000)) == [True, False] * 1000)
+"""
+    assert output_of("-c", PRELUDE + script, library, **environment).split() == ["True"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("library", "environment"), libraries())
 def test_threads_open_devices_and_survive_a_bad_shader(library, environment):

@@ -51,3 +51,11 @@ def test_a_load_that_fails_halfway_frees_everything(failure):
             load(device._gpu, WEIGHTS | {"5": fail})
         assert device.stats.live_bytes == 0
         assert len(load(device._gpu, WEIGHTS).buffers) == len(SIZES)
+
+
+def test_a_failure_on_the_host_is_not_blamed_on_the_gpu(device):
+    def fail():
+        raise RuntimeError("cannot allocate memory")
+
+    with pytest.raises(rushlight.Error, match="on the host: cannot allocate"):
+        load(device._gpu, WEIGHTS | {"0": fail})

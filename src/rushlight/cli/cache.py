@@ -24,13 +24,15 @@ def cache(
 ) -> None:
     """List or clear the quantised weights kept on disk. Downloads are Hugging Face's: see `hf cache`."""
     from rushlight.core.disk import cache_folder
-    from rushlight.frontends.hf.cache import entries, forget_small_files, remove
+    from rushlight.frontends.hf.cache import entries, forget_absences, forget_shortcuts, remove
 
     chosen = [e for e in entries() if model is None or e.model in (model, str(Path(model).resolve()))]
     if model is not None and not chosen:
         raise rushlight.Error(f"nothing is cached for {model}; `rushlight cache list` shows what is")
     if action is Action.CLEAR:
-        forget_small_files()
+        forget_absences()
+        if model is None:
+            forget_shortcuts()
         chosen = [entry for entry in chosen if remove(entry)]
     for entry in chosen:
         print(f"{entry.size / 1e6:8,.1f} MB  {entry.weights:4}  {entry.model}")

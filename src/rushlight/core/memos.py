@@ -1,6 +1,7 @@
 """Small results that are slow to make, kept in the cache folder so that only one start pays for them.
 
 A file is the SHA-256 of a result, and then the result. Its name is the SHA-256 of what that was made from.
+A change to how a result is made must change its key, or the version.
 """
 
 from __future__ import annotations
@@ -31,10 +32,10 @@ def memo(key: str, make: Callable[[], bytes]) -> bytes | None:
         stored = path.read_bytes()
         if hashlib.sha256(result := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return result
+    made = None
     with suppress(OSError, InputError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            result = make()
-            file.write(hashlib.sha256(result).digest() + result)
-        return result
-    return None
+            made = make()
+            file.write(hashlib.sha256(made).digest() + made)
+    return made

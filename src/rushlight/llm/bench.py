@@ -74,10 +74,8 @@ def random_engine(
     """A model with the shapes of a `config.json`, and random weights."""
     gpu, parsed = gpu_of(device), read_config(config)
     dtype = weight_format(weights, parsed.tensors())
-    checkpoint, context = (
-        Checkpoint(parsed, dtype, RandomWeights(dtype).read),
-        context or parsed.default_context,
-    )
+    checkpoint = Checkpoint(parsed, dtype, RandomWeights(dtype).read)
+    context = context or parsed.default_context
     dtypes = float_type("kv_cache", kv_cache), float_type("precision", precision)
     model = checkpoint_decoder(checkpoint, context, *dtypes, gpu.profile)
     return load_engine(gpu, *model.compile(gpu.profile), context)

@@ -43,7 +43,8 @@ def kept_plan(checkpoint: Checkpoint, settings: str, make: Planner, profile: Pro
     if file := open_companion(quantized, name, fingerprint):
         return _read(file, quantized)
     plan, weights = make(profile)
-    if sum(buffer.size for buffer in plan.buffers if buffer.key) <= quantized.size + _MOST_BYTES:
+    is_small = sum(buffer.size for buffer in plan.buffers if buffer.key) <= quantized.size + _MOST_BYTES
+    if is_small and _code_digest() == code:  # The compiler was imported after the first digest.
         keep_companion(quantized, name, fingerprint, _arrays(plan, weights, quantized))
     return plan, weights
 

@@ -78,9 +78,10 @@ def read_source(
         config, defaults = read_architecture(repository), read_defaults(repository)
         text = given or read_tokenizer(repository)
         checkpoint = open_checkpoint(repository, config, weights)
-    settings = (context or config.default_context, cache_dtype, activations)
+    context = context or config.default_context
+    settings = (context, cache_dtype, activations)
     plan = partial(kept_plan, checkpoint, repr(settings), partial(_plan_checkpoint, checkpoint, *settings))
-    return Source(Path(model).resolve().name, settings[0], plan, text, defaults)
+    return Source(Path(model).resolve().name, context, plan, text, defaults)
 
 
 def _plan_checkpoint(

@@ -80,9 +80,11 @@ def read_tokenizer(repository: Repository) -> Tokenizer | None:
 
 
 def _parse(definition: str) -> Any:
-    key, is_large = f"tokenizers {tokenizers.__version__} {definition}", len(definition) > _LARGE
-    quick = memo(key, partial(_quick_form, definition)) if is_large else None
-    return tokenizers.Tokenizer.from_buffer(quick) if quick else tokenizers.Tokenizer.from_str(definition)
+    if len(definition) > _LARGE:
+        key = f"tokenizers {tokenizers.__version__} {definition}"
+        if quick := memo(key, partial(_quick_form, definition)):
+            return tokenizers.Tokenizer.from_buffer(quick)
+    return tokenizers.Tokenizer.from_str(definition)
 
 
 def _quick_form(definition: str) -> bytes:
@@ -92,8 +94,8 @@ def _quick_form(definition: str) -> bytes:
     """
     whole = tokenizers.Tokenizer.from_str(definition).to_str()
     with suppress(Exception):  # It has no merges, or the library refuses them so.
-        form = json.loads(whole)
-        form["model"]["merges"] = [f"{left} {right}" for left, right in form["model"]["merges"]]
+        form = json.loads(definition)  # `whole` has only one of the tokens that share an id.
+        form["model"]["merges"] = [m if isinstance(m, str) else " ".join(m) for m in form["model"]["merges"]]
         quick = json.dumps(form, ensure_ascii=False, separators=(",", ":")).encode()
         if tokenizers.Tokenizer.from_buffer(quick).to_str() == whole:
             return quick

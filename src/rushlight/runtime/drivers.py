@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy  # noqa: F401
 
 from rushlight.core.errors import DeviceError
+from rushlight.core.workers import Workers
 
 _driver_process: int | None = None
 _stderr_lock = threading.Lock()
@@ -25,7 +25,7 @@ _stderr_lock = threading.Lock()
 def loading_drivers() -> Iterator[None]:
     """Load them while the block runs: that takes about as long as importing a WebGPU library."""
     claim_drivers()
-    with ThreadPoolExecutor(1, "rushlight-drivers") as pool:
+    with Workers(1, "drivers") as pool:
         pool.submit(_load_vulkan_drivers)  # Where this fails, the library finds its drivers by itself.
         yield
 

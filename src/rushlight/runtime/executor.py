@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from rushlight.core.dtypes import Array
-from rushlight.core.errors import DeviceError, InputError
+from rushlight.core.errors import DeviceError, Error, InputError
+from rushlight.core.workers import Workers
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import Storage, decode, encode
 from rushlight.runtime.calls import Fed, check_inputs
@@ -60,7 +61,7 @@ class Executable:
         self._staging = Staging(gpu, self._owned)
         try:
             # Its threads write to mapped memory, so they must end before any buffer is freed.
-            with ThreadPoolExecutor(_COPIERS, "rushlight-upload") as copiers:
+            with Workers(_COPIERS, "upload") as copiers:
                 self._load(weights, copiers)
         except BaseException:
             self.close()
@@ -77,7 +78,7 @@ class Executable:
                 self._create_buffers()
                 groups = {name: self._bind(method) for name, method in plan.methods.items()}
                 uploader = Uploader(gpu, self._owned, 2 if is_large else 0, copiers.map)
-                unsent = batches((self.buffers[buffer], weights[key]()) for buffer, key in keys.items())
+                unsent = batches((self.buffers[buffer], _read(weights, key)) for buffer, key in keys.items())
                 while not all(future.done() for future in compiling) and (batch := next(unsent, None)):
                     uploader.send(batch)
         for batch in unsent:  # Reading a checkpoint can be slow, so other threads get their turns.
@@ -265,6 +266,13 @@ class Pending:
             else:
                 results[position] = port.value
         return results
+
+
+def _read(weights: Weights, key: str) -> Sequence[Array]:
+    try:
+        return weights[key]()
+    except RuntimeError as error:  # Torch's kind, which `in_use` would blame on the GPU.
+        raise Error(f"a weight could not be read on the host: {error}") from error
 
 
 def _buffers_in_use(plan: Plan) -> set[int]:

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import threading
+from collections import UserList
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
@@ -82,9 +83,20 @@ def library(name: str) -> Library:
     import wgpudawn
 
     dawn = Library(name, wgpudawn, "wgpudawn.backends.dawn", "subgroups", (_THREAD_SAFETY,))
+    _keep_errors_by_thread(dawn.part("_api"))
     # If the host program has started Dawn already, its settings stand and we do without tensor cores.
     with contextlib.suppress(RuntimeError):
         dawn.part("extras").set_instance_extras(
             enable_toggles=_DAWN_TOGGLES, disable_toggles=["timestamp_quantization"]
         )
     return dawn
+
+
+class _ThreadsOwnList(threading.local, UserList[Any]):
+    """Each thread sees only what it put in."""
+
+
+def _keep_errors_by_thread(api: ModuleType) -> None:
+    """`wgpudawn` has one list of errors, so one call could raise another thread's, which would then pass."""
+    api.error_handler.pending = _ThreadsOwnList()
+    api.libf.__init__(api.lib, api.error_handler)  # Its functions hold on to the list.

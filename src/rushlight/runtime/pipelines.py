@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+from rushlight.core.workers import Workers
 
 if TYPE_CHECKING:
     from rushlight.plan.schema import Shader
@@ -29,16 +31,13 @@ class Pipelines:
     def compiling(self, shaders: Sequence[Shader]) -> Iterator[list[Future[Any]]]:
         """A pipeline for each shader, compiled on other threads while the block runs, and ready after it."""
         longest_first = sorted(dict.fromkeys(shaders), key=lambda shader: -len(shader.source))
-        pool = ThreadPoolExecutor(_COMPILERS, "rushlight-shaders")
-        try:
+        with Workers(_COMPILERS, "shaders") as pool:
             futures = {s: pool.submit(self._compile, s, self._layout(s.writes)) for s in longest_first}
             yield [futures[shader] for shader in shaders]
             for shader, future in futures.items():
                 pipeline = future.result()
                 self._stats.pipelines_created += shader not in self._compiled
                 self._compiled[shader] = pipeline
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def bind(self, writes: tuple[bool, ...], buffers: Sequence[Any]) -> Any:
         return self._device.create_bind_group(

@@ -39,9 +39,13 @@ def absence_note(address: str) -> Path:
     return cache_folder() / _ABSENT / _digest(address)
 
 
-def forget_small_files() -> None:
-    """The notes and memos, which belong to no entry."""
-    for folder in (cache_folder() / _ABSENT, memo_folder()):
+def forget_absences() -> None:
+    shutil.rmtree(cache_folder() / _ABSENT, ignore_errors=True)
+
+
+def forget_shortcuts() -> None:
+    """The memos and every companion, even those whose weights are gone."""
+    for folder in (memo_folder(), *cache_folder().glob(f"*{_COMPANIONS}")):
         shutil.rmtree(folder, ignore_errors=True)
 
 

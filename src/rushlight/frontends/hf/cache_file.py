@@ -11,13 +11,13 @@ import json
 import mmap
 import struct
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError
+from rushlight.core.workers import Workers
 
 VERSION = 1
 _HEADER = b"RUSHQWTS" + struct.pack("<Q", VERSION)
@@ -50,7 +50,7 @@ class CacheFile:
         if len(self._data) % 8:
             return False
         parts = np.array_split(np.frombuffer(self._data, "<u8")[:-1], _SUMMING_THREADS)
-        with ThreadPoolExecutor(_SUMMING_THREADS) as pool:
+        with Workers(_SUMMING_THREADS, "checksum") as pool:
             return bool(sum(pool.map(_sum, parts)) % 2**64 == self.checksum)
 
     def __contains__(self, name: str) -> bool:

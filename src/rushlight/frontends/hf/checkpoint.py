@@ -6,7 +6,6 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
+from rushlight.core.workers import Workers
 from rushlight.frontends.hf import quantize
 from rushlight.frontends.hf.cache import cached
 from rushlight.frontends.hf.cache_file import CacheFile
@@ -93,7 +93,7 @@ def _quantized(config: Config, shards: Shards, dtype: DType) -> Iterator[tuple[s
 
     with (
         progress(f"Quantising to {dtype}", sum(map(math.prod, shapes.values()))) as advance,
-        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
+        Workers(min(_MOST_THREADS, os.cpu_count() or 1), "quantize") as pool,
     ):
         for name, shape in shapes.items():
             first, *scales = parts_of(name, shape, dtype)
