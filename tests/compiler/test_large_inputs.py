@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import rushlight
 from rushlight import ir
@@ -14,6 +15,19 @@ def test_large_and_small_inputs_take_turns_without_new_buffers():
         np.testing.assert_array_equal(loaded.executable.submit("forward", [3 * x, x]).result()[0], 2 * x)
         created.append(device.stats.buffers_created)
     assert len(set(created)) == 1
+
+
+@pytest.mark.parametrize("step", ["map_to_write", "unmap"])
+def test_a_large_input_that_ctrl_c_cut_short_spoils_no_later_call(step, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x = np.arange(1_200_000, dtype=np.float32)
+    executable = Loaded(graph_of(lambda x: x + 1, x.shape), open_device("cpu")).executable
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(executable.gpu.commands, step, interrupt)
+        executable.submit("forward", [-x])
+    np.testing.assert_array_equal(executable.submit("forward", [x]).result()[0], x + 1)
 
 
 def test_large_uploads_need_no_room_beyond_the_plan():

@@ -32,13 +32,17 @@ class Copy(NamedTuple):
 
 Reading = Callable[[], bytearray | None]
 """Gives a staging buffer's bytes, once, or None while the GPU is still at work."""
+Filler = Callable[[int, Array], object]
+"""Copies bytes to an offset in a mapped buffer. Several threads may call it."""
 
 
 class Commands(Protocol):
     def write(self, buffer: Any, offset: int, data: Array) -> None: ...
 
-    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
-        """A function that copies bytes to an offset in a mapped buffer. Several threads may call it."""
+    def map_to_write(self, staging: Any) -> Callable[[], Filler | None]:
+        """Like a reading, it gives None until the device is done with the buffer."""
+
+    def unmap(self, staging: Any) -> None: ...
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         """One compute pass, then the copies."""
@@ -53,8 +57,12 @@ class PublicCommands:
     def write(self, buffer: Any, offset: int, data: Array) -> None:
         self._device.queue.write_buffer(buffer, offset, data)
 
-    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
-        return lambda offset, data: mapped.write_mapped(data, offset)
+    def map_to_write(self, staging: Any) -> Callable[[], Filler | None]:
+        staging.map_sync("WRITE")
+        return lambda: lambda offset, data: staging.write_mapped(data, offset)
+
+    def unmap(self, staging: Any) -> None:
+        staging.unmap()
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         encoder = self._device.create_command_encoder()
@@ -105,12 +113,22 @@ class RawCommands:
         pointer = self._ffi.from_buffer(data)
         self._checked.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, pointer, data.nbytes)
 
-    def filler(self, mapped: Any) -> Callable[[int, Array], object]:
+    def map_to_write(self, staging: Any) -> Callable[[], Filler | None]:
         """Unlike the public API, this copies without the interpreter's lock."""
-        pointer = self._checked.wgpuBufferGetMappedRange(mapped._internal, 0, mapped.size)
-        if not (address := int(self._ffi.cast("uintptr_t", pointer))):
-            raise DeviceError(_LOST)
-        return lambda offset, data: ctypes.memmove(address + offset, data.ctypes.data, data.nbytes)
+        is_mapped = self._map(staging, self._lib.WGPUMapMode_Write, staging.size)
+
+        def check() -> Filler | None:
+            if not is_mapped():
+                return None
+            pointer = self._checked.wgpuBufferGetMappedRange(staging._internal, 0, staging.size)
+            if not (address := int(self._ffi.cast("uintptr_t", pointer))):
+                raise DeviceError(_LOST)
+            return lambda offset, data: ctypes.memmove(address + offset, data.ctypes.data, data.nbytes)
+
+        return check
+
+    def unmap(self, staging: Any) -> None:
+        self._checked.wgpuBufferUnmap(staging._internal)
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         lib, null = self._lib, self._ffi.NULL
@@ -144,6 +162,19 @@ class RawCommands:
             lib.wgpuComputePassEncoderRelease(compute)
 
     def read(self, staging: Any, size: int) -> Reading:
+        ffi, lib = self._ffi, self._lib
+        is_mapped = self._map(staging, lib.WGPUMapMode_Read, size)
+
+        def check() -> bytearray | None:
+            if not is_mapped():
+                return None
+            data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(staging._internal, 0, size), size))
+            lib.wgpuBufferUnmap(staging._internal)
+            return data
+
+        return check
+
+    def _map(self, staging: Any, mode: int, size: int) -> Callable[[], bool]:
         ffi, lib, ticket = self._ffi, self._lib, next(self._tickets)
         info = {
             "mode": lib.WGPUCallbackMode_AllowProcessEvents,
@@ -151,22 +182,19 @@ class RawCommands:
             "userdata1": ffi.cast("void *", ticket),
         }
         request = ffi.new("WGPUBufferMapCallbackInfo *", info)
-        self._checked.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, size, request[0])
+        self._checked.wgpuBufferMapAsync(staging._internal, mode, 0, size, request[0])
 
-        def check() -> bytearray | None:
+        def is_mapped() -> bool:
             if ticket not in self._statuses:
                 self._poll()
             if self._interrupts:
                 raise self._interrupts.pop()
-            if (status := self._statuses.pop(ticket, None)) is None:
-                return None
-            if status != lib.WGPUMapAsyncStatus_Success:
+            status = self._statuses.pop(ticket, None)
+            if status not in (None, lib.WGPUMapAsyncStatus_Success):
                 raise DeviceError(_LOST)
-            data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(staging._internal, 0, size), size))
-            lib.wgpuBufferUnmap(staging._internal)
-            return data
+            return status is not None
 
-        return check
+        return is_mapped
 
 
 # A library may call back about an abandoned read after its device's Python objects are gone.

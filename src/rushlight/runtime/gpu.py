@@ -6,19 +6,21 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter
-from rushlight.runtime.commands import Commands, Copy, Launch, Reading, fastest_commands
+from rushlight.runtime.commands import Commands, Copy, Launch, fastest_commands
 from rushlight.runtime.drivers import claim_drivers, is_forked
 from rushlight.runtime.libraries import MATRIX_FEATURE
 from rushlight.runtime.pipelines import Pipelines
+
+T = TypeVar("T")
 
 # Uploads wait in host memory until the next submission, so a large model goes up in instalments.
 _UPLOAD_BYTES = 64 << 20
@@ -169,13 +171,13 @@ class Gpu:
         self.stats.submissions += 1
         self._unflushed = 0
 
-    def wait(self, reading: Reading) -> bytearray:
+    def wait(self, check: Callable[[], T | None]) -> T:
         """Poll rather than block, so that Ctrl-C and other threads get their turn."""
         started = time.perf_counter()
         while True:
             with self.in_use():
-                if (data := reading()) is not None:
-                    return data
+                if (result := check()) is not None:
+                    return result
             waited = time.perf_counter() - started
             if self.adapter.is_software or waited > _SPIN_SECONDS:
                 time.sleep(min(waited / 200, 0.005))

@@ -60,18 +60,19 @@ class Uploader:
         )
 
     def send(self, batch: Sequence[Write]) -> None:
-        self._ring.rotate()
-        # A staging buffer is left mapped only if Ctrl-C cut an earlier batch short.
-        if not self._ring or self._ring[0].map_state != "unmapped":
+        gpu = self._gpu
+        if not self._ring:
             for buffer, offset, data in batch:
-                self._gpu.upload(buffer, data, offset)
+                gpu.upload(buffer, data, offset)
             return
-        staging, places = self._ring[0], list(accumulate(map(_room, batch[:-1]), initial=0))
-        staging.map_sync("WRITE")
-        list(self._spread(self._gpu.commands.filler(staging), places, [write.data for write in batch]))
-        staging.unmap()
+        # If Ctrl-C cuts this short, the buffer may be left mapped, and so must not rejoin the ring.
+        staging, places = self._ring.popleft(), list(accumulate(map(_room, batch[:-1]), initial=0))
+        fill = gpu.wait(gpu.commands.map_to_write(staging))
+        list(self._spread(fill, places, [write.data for write in batch]))
+        gpu.commands.unmap(staging)
         copies = zip(batch, places, strict=True)
-        self._gpu.submit([], [Copy(staging, w.buffer, w.data.nbytes, w.offset, place) for w, place in copies])
+        gpu.submit([], [Copy(staging, w.buffer, w.data.nbytes, w.offset, place) for w, place in copies])
+        self._ring.append(staging)
 
     def close(self) -> None:
         while self._ring:
