@@ -57,7 +57,8 @@ def test_no_job_runs_after_the_block_wherever_ctrl_c_lands():
             sys.settrace(interrupt_at(next(moments)))
             try:
                 list(pool.map(job, range(3)))
-                finished = True
+                # A tracer that raises is removed, even where a finaliser swallows the interrupt.
+                finished = sys.gettrace() is not None
             finally:
                 sys.settrace(None)
         closed.set()
