@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
 from rushlight.core.errors import InputError
 from rushlight.plan.bundle import write_bundle
-from rushlight.plan.profile import BASELINE, FAST, SOFTWARE, Profile
-from rushlight.plan.schema import Plan, Weights
+from rushlight.plan.profile import BASELINE, FAST, SOFTWARE
+from rushlight.plan.schema import Planner
 
 PROFILES = (SOFTWARE, FAST, BASELINE)
 """Best first, for a device that meets several. Only a CPU meets the first."""
 
 
 def bundle_plans(
-    compile_for: Callable[[Profile], tuple[Plan, Weights]],
+    compile_for: Planner,
     folder: str | os.PathLike[str],
     page: str = "tensors",
     files: Mapping[str, bytes] = {},

@@ -14,13 +14,11 @@ from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Shape
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant, State
-from rushlight.plan.schema import FAULTS, Buffer, Role
+from rushlight.plan.schema import FAULTS, Buffer, ReadPieces, Role
 from rushlight.plan.storage import Storage, encode
 
 # A small tensor that took a large buffer would push the next large one into a new buffer.
 _WORST_FIT = 8
-
-Pieces = Callable[[], Sequence[Array]]
 
 
 class Memory:
@@ -28,7 +26,7 @@ class Memory:
 
     def __init__(self, binding_bytes: int) -> None:
         self.buffers: list[Buffer] = []
-        self.weights: dict[str, Pieces] = {}
+        self.weights: dict[str, ReadPieces] = {}
         self._binding_bytes = binding_bytes
         self._lasting: dict[Hashable, int] = {}
         self._idle: set[int] = set()
@@ -74,7 +72,7 @@ class Memory:
         for buffer in range(len(self.buffers)):
             self.release(buffer)
 
-    def _keep(self, identity: Hashable, role: Role, size: int, read: Pieces | None) -> int:
+    def _keep(self, identity: Hashable, role: Role, size: int, read: ReadPieces | None) -> int:
         if identity not in self._lasting:
             self._lasting[identity] = len(self.buffers)
             key = None if read is None else repr(identity)

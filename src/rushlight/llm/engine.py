@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from rushlight.core.sampling import SETTINGS
 from rushlight.frontends.hf.progress import progress
 from rushlight.llm.ports import METHOD, In, Out
 from rushlight.llm.sampling import Sampling
-from rushlight.plan.schema import Plan, Weights
+from rushlight.plan.schema import Plan, ReadPieces, Weights
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending, Run
 from rushlight.runtime.gpu import Gpu
@@ -162,9 +162,9 @@ class Engine:
 
 
 def load_engine(gpu: Gpu, plan: Plan, weights: Weights, context: int) -> Engine:
-    with progress("Loading", sum(buffer.size for buffer in plan.buffers if buffer.key)) as advance:
+    with progress("Loading", plan.weight_bytes) as advance:
 
-        def counted(read: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        def counted(read: ReadPieces) -> Sequence[Array]:
             pieces = read()
             advance(sum(piece.nbytes for piece in pieces))
             return pieces

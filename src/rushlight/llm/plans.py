@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,8 @@ from rushlight.frontends.hf.cache_file import CacheFile
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.plan.profile import Profile
 from rushlight.plan.records import from_json, to_json
-from rushlight.plan.schema import Plan, Weights
+from rushlight.plan.schema import Plan, Planner, Weights
 
-Planner = Callable[[Profile], tuple[Plan, Weights]]
 _Place = list[int] | str
 
 # What a plan holds beyond the weights is mostly its rotary tables, which grow with the context.
@@ -35,15 +34,15 @@ _MOST_BYTES = 128 << 20
 
 def kept_plan(checkpoint: Checkpoint, settings: str, make: Planner, profile: Profile) -> tuple[Plan, Weights]:
     """What `make` gives. `settings` must spell out all that it depends on besides the other arguments."""
-    quantized, code = checkpoint.quantized, _code_digest()
-    if quantized is None or code is None:
+    quantized = checkpoint.quantized
+    if quantized is None or (code := _code_digest()) is None:
         return make(profile)
     name = f"{settings} {profile}"
     fingerprint = json.dumps([code, asdict(checkpoint.config)], default=sorted)
     if file := open_companion(quantized, name, fingerprint):
         return _read(file, quantized)
     plan, weights = make(profile)
-    is_small = sum(buffer.size for buffer in plan.buffers if buffer.key) <= quantized.size + _MOST_BYTES
+    is_small = plan.weight_bytes <= quantized.size + _MOST_BYTES
     if is_small and _code_digest() == code:  # The compiler was imported after the first digest.
         keep_companion(quantized, name, fingerprint, _arrays(plan, weights, quantized))
     return plan, weights

@@ -17,11 +17,11 @@ from rushlight.formats.files import File, blaming
 from rushlight.frontends.hf.checkpoint import Checkpoint, open_checkpoint, read_architecture
 from rushlight.frontends.hf.repository import open_repository
 from rushlight.llm.defaults import Defaults, Options, Request, read_defaults
-from rushlight.llm.plans import Planner, kept_plan
+from rushlight.llm.plans import kept_plan
 from rushlight.llm.sampling import check_number
 from rushlight.llm.tokenizer import Tokenizer, read_tokenizer
 from rushlight.plan.profile import Profile
-from rushlight.plan.schema import Plan, Weights
+from rushlight.plan.schema import Plan, Planner, Weights
 
 Name = str | os.PathLike[str]
 

@@ -17,11 +17,11 @@ from rushlight.plan.storage import Storage
 
 Register: TypeAlias = int
 
-Weights: TypeAlias = Mapping[str, Callable[[], Sequence[Array]]]
-"""For each buffer key, a function that gives the encoded bytes, as one or more pieces of whole words.
+ReadPieces: TypeAlias = Callable[[], Sequence[Array]]
+"""Gives a buffer's encoded bytes, as one or more pieces of whole words."""
 
-They do not depend on the profile.
-"""
+Weights: TypeAlias = Mapping[str, ReadPieces]
+"""By buffer key. They do not depend on the profile."""
 
 # A kernel reports a fault by writing 1 to its word of the fault buffer.
 FAULTS = {
@@ -158,3 +158,11 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return sum(buffer.size for buffer in self.buffers)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the buffers that loading fills."""
+        return sum(buffer.size for buffer in self.buffers if buffer.key is not None)
+
+
+Planner: TypeAlias = Callable[[Profile], tuple[Plan, Weights]]

@@ -54,6 +54,11 @@ def encode(array: Array, storage: Storage) -> Array:
     return np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
 
 
+def joined(pieces: Sequence[Array]) -> Array:
+    """One piece is not copied, since it may be a whole weight or cache."""
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
 def decode(data: bytearray, storage: Storage, dtype: DType, shape: Sequence[int]) -> Array:
     stored = np.frombuffer(data, DType(storage.value).numpy, count=math.prod(shape))
     return stored.astype(dtype.numpy, copy=False).reshape(shape)

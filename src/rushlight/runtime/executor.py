@@ -16,7 +16,7 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, Error, InputError
 from rushlight.core.workers import Workers
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
-from rushlight.plan.storage import Storage, decode, encode
+from rushlight.plan.storage import Storage, decode, encode, joined
 from rushlight.runtime.calls import Fed, check_inputs
 from rushlight.runtime.commands import Copy, Reading
 from rushlight.runtime.gpu import Gpu
@@ -71,7 +71,7 @@ class Executable:
         """Buffers are made, bound and filled while the shaders compile."""
         plan, gpu = self.plan, self.gpu
         keys = {i: buffer.key for i, buffer in enumerate(plan.buffers) if buffer.key is not None}
-        is_large = sum(plan.buffers[buffer].size for buffer in keys) > LARGEST_QUEUED_WRITE
+        is_large = plan.weight_bytes > LARGEST_QUEUED_WRITE
         with gpu.in_use():
             gpu.reserve(plan.nbytes)
             with gpu.pipelines.compiling(plan.shaders) as compiling:
@@ -122,7 +122,7 @@ class Executable:
             for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
                 if buffer.role is Role.STATE:
                     start = self._initial[buffer.key]() if buffer.key else [np.zeros(buffer.size, np.uint8)]
-                    self.gpu.upload(handle, np.concatenate(start))
+                    self.gpu.upload(handle, joined(start))
             self.state_is_whole = True
 
     def poison_scratch(self) -> None:

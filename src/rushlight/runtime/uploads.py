@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rushlight.core.dtypes import Array
-from rushlight.plan.storage import ALIGNMENT
+from rushlight.plan.storage import Storage
 from rushlight.runtime.commands import Copy
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.owned import OwnedBuffers
@@ -80,4 +80,4 @@ class Uploader:
 
 
 def _room(write: Write) -> int:
-    return -(-write.data.nbytes // ALIGNMENT) * ALIGNMENT
+    return Storage.U8.nbytes(write.data.nbytes)

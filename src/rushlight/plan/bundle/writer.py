@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
 from rushlight.plan.bundle.manifest import (
@@ -26,6 +24,7 @@ from rushlight.plan.bundle.manifest import (
 from rushlight.plan.bundle.reader import Bundle
 from rushlight.plan.records import to_json
 from rushlight.plan.schema import Plan, Weights
+from rushlight.plan.storage import joined
 
 # Static hosts refuse files from 25 MB.
 CHUNK_BYTES = 16 << 20
@@ -76,7 +75,7 @@ class _Packer:
     def add(self, key: str, weights: Weights) -> str:
         """The key to store: a digest, since the compiler's may hold a path on this machine."""
         if key not in self._digests:
-            data = np.concatenate(weights[key]())
+            data = joined(weights[key]())
             digest = self._digests[key] = hashlib.sha256(data.data).hexdigest()
             if digest not in self.pieces:
                 self.pieces[digest] = self._append(data)
