@@ -29,6 +29,13 @@ def private_weight_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A cache folder for this test alone. It does not exist yet."""
+    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c_interrupts():
     """A shell starts background jobs with the signal ignored, and their children inherit that."""

@@ -177,10 +177,9 @@ def test_the_libraries_come_with_their_licences_and_are_those_that_are_type_chec
         ("echo other > other.tgz", "npm gave other bytes"),
     ],
 )
-def test_trouble_with_npm_is_named(llm, tmp_path, monkeypatch, script, reason):
+def test_trouble_with_npm_is_named(llm, tmp_path, empty_cache, monkeypatch, script, reason):
     (tmp_path / "npm").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "npm").chmod(0o755)
-    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(npm.shutil, "which", lambda *_, **__: script and str(tmp_path / "npm"))
     with pytest.raises(rushlight.Error, match=reason):
         llm.bundle(tmp_path / "site")

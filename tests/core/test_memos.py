@@ -6,11 +6,7 @@ import pytest
 from rushlight.core.memos import memo, memo_folder
 from tests.support.cli import cli
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.mark.parametrize("result", [b"", b"result"])
@@ -30,11 +26,11 @@ def test_a_damaged_one_is_made_again(damage):
     assert memo("key", lambda: b"second") == b"second"
 
 
-def test_nothing_is_made_where_it_cannot_be_kept(folder, monkeypatch):
+def test_nothing_is_made_where_it_cannot_be_kept(empty_cache, monkeypatch):
     def homeless():
         raise RuntimeError("Could not determine home directory.")
 
-    folder.write_text("a file, where a folder should be")
+    empty_cache.write_text("a file, where a folder should be")
     assert memo("key", pytest.fail) is None
     monkeypatch.delenv("RUSHLIGHT_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)

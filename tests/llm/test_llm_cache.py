@@ -17,19 +17,10 @@ from rushlight.frontends.hf.config import EMBEDDING
 from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.repository import Repository
 from rushlight.ir.reference import evaluate
-from tests.support.checkpoints import random_tensors, write_checkpoint, write_tensors
+from tests.support.checkpoints import random_tensors, write_tensors
 from tests.support.cli import cli
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_checkpoint(tmp_path / "model", tokenizer=False)
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def embedding(model, weights="int8"):
@@ -137,16 +128,16 @@ def test_of_two_processes_one_writes_and_both_read():
             ] * 2
 
 
-def test_a_cache_that_cannot_be_written_only_warns(model, folder, caplog):
-    folder.write_text("a file, where a folder should be")
+def test_a_cache_that_cannot_be_written_only_warns(model, empty_cache, caplog):
+    empty_cache.write_text("a file, where a folder should be")
     np.testing.assert_allclose(embedding(model), random_tensors()[EMBEDDING], atol=0.01)
     assert "RUSHLIGHT_CACHE" in caplog.text
 
 
-def test_the_command_lists_and_clears_only_its_own_files(model, folder):
+def test_the_command_lists_and_clears_only_its_own_files(model, empty_cache):
     embedding(model, "int4")
     cache.cached("someone/else", "int8", "", list)
-    (folder / "notes.txt").write_text("mine")
+    (empty_cache / "notes.txt").write_text("mine")
     listed = cli("cache").out
     assert f"int4  {model.resolve()}" in listed
     assert "int8  someone/else" in listed
@@ -154,7 +145,7 @@ def test_the_command_lists_and_clears_only_its_own_files(model, folder):
     cli("cache", "clear", model)
     assert [entry.model for entry in cache.entries()] == ["someone/else"]
     cli("cache", "clear")
-    assert (cache.entries(), (folder / "notes.txt").exists()) == ([], True)
+    assert (cache.entries(), (empty_cache / "notes.txt").exists()) == ([], True)
 
 
 def test_a_stored_file_of_version_1_still_reads():

@@ -42,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(params=["hub", "mirror"])
-def hub(request, tmp_path, monkeypatch):
+def hub(request, tmp_path, empty_cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = write_checkpoint(tmp_path / "model", shards=2), []
         server.is_mirror = request.param == "mirror"
@@ -55,7 +55,6 @@ def hub(request, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
         yield server
         server.shutdown()
 

@@ -16,16 +16,7 @@ from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint, 
 from tests.support.cli import cli
 from tests.support.processes import output_of
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_checkpoint(tmp_path / "model", tokenizer=False)
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def planned(model, profile=BASELINE, **settings):
@@ -45,8 +36,8 @@ def recalled(model, **settings):
         return planned(model, **settings)
 
 
-def kept_files(folder):
-    return sorted(folder.glob("*.rushlight-plans/*"))
+def kept_files(empty_cache):
+    return sorted(empty_cache.glob("*.rushlight-plans/*"))
 
 
 @pytest.mark.parametrize(
@@ -102,51 +93,51 @@ def test_new_weights_are_seen_even_if_they_lie_elsewhere(tmp_path):
     [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"THREADS", b"THREADZ", 1)],
     ids=["empty", "cut", "one letter"],
 )
-def test_a_damaged_plan_is_made_again(model, folder, damage):
+def test_a_damaged_plan_is_made_again(model, empty_cache, damage):
     expected = planned(model)
-    [file] = kept_files(folder)
+    [file] = kept_files(empty_cache)
     file.write_bytes(damage(file.read_bytes()))
     assert planned(model) == expected == recalled(model)
 
 
-def test_a_plan_that_cannot_be_kept_is_still_given(model, folder):
+def test_a_plan_that_cannot_be_kept_is_still_given(model, empty_cache):
     expected = compiled(model)
     [entry] = cache.entries()
     entry.path.with_suffix(".rushlight-plans").write_text("a file, where a folder should be")
     assert planned(model) == expected
 
 
-def test_plans_do_not_repeat_the_weights(tmp_path, folder):
+def test_plans_do_not_repeat_the_weights(tmp_path, empty_cache):
     model = write_checkpoint(tmp_path / "model", tokenizer=False, intermediate_size=8192)
     planned(model)
-    [file], [entry] = kept_files(folder), cache.entries()
+    [file], [entry] = kept_files(empty_cache), cache.entries()
     assert file.stat().st_size < entry.path.stat().st_size / 8
 
 
-def test_only_the_latest_plans_stay_and_they_go_with_their_weights(model, folder, monkeypatch):
+def test_only_the_latest_plans_stay_and_they_go_with_their_weights(model, empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "_MOST_COMPANIONS", 2)
     for context in (4, 5, 6):
         planned(model, context=context)
     assert recalled(model, context=6) == compiled(model, context=6)
-    [entry], files = cache.entries(), kept_files(folder)
+    [entry], files = cache.entries(), kept_files(empty_cache)
     assert (len(files), entry.size) == (2, sum(map(os.path.getsize, [entry.path, *files])))
     cli("cache", "clear", model)
-    assert kept_files(folder) == []
+    assert kept_files(empty_cache) == []
 
 
-def test_clearing_everything_takes_plans_whose_weights_are_gone(model, folder):
+def test_clearing_everything_takes_plans_whose_weights_are_gone(model, empty_cache):
     planned(model)
     [entry] = cache.entries()
     entry.path.unlink()
-    assert kept_files(folder)
+    assert kept_files(empty_cache)
     cli("cache", "clear")
-    assert kept_files(folder) == []
+    assert kept_files(empty_cache) == []
 
 
-def test_no_plan_is_kept_if_the_code_changed_while_it_was_made(model, folder, monkeypatch):
+def test_no_plan_is_kept_if_the_code_changed_while_it_was_made(model, empty_cache, monkeypatch):
     monkeypatch.setattr(plans, "_code_digest", iter(["before", None]).__next__)
     planned(model)
-    assert kept_files(folder) == []
+    assert kept_files(empty_cache) == []
 
 
 START = """
@@ -163,13 +154,13 @@ def test_a_second_start_gives_the_same_logits_without_the_slow_imports(model):
     assert second == first[:1]
 
 
-def test_a_plan_belongs_to_the_code_that_made_it(model, folder, tmp_path, monkeypatch):
+def test_a_plan_belongs_to_the_code_that_made_it(model, empty_cache, tmp_path, monkeypatch):
     package = Path(shutil.copytree(Path(rushlight.__file__).parent, tmp_path / "rushlight"))
     template = package / "kernels" / "wgsl" / "gemv.wgsl"
     monkeypatch.setattr(rushlight, "__file__", str(package / "__init__.py"))
 
     planned(model)  # The files are newer than the process, as after an upgrade.
-    assert kept_files(folder) == []
+    assert kept_files(empty_cache) == []
 
     monkeypatch.setattr(rushlight, "_IMPORTED_AT", np.inf)
     assert planned(model) == recalled(model)

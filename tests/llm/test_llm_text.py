@@ -135,9 +135,10 @@ def merging(*pairs):
     ],
     ids=["plain", "a space in a merge", "a merge that looks like a header", "no merges"],
 )
-def test_a_large_tokenizer_is_the_same_from_the_cache(model, is_respelled, tmp_path, monkeypatch):
+def test_a_large_tokenizer_is_the_same_from_the_cache(
+    model, is_respelled, tmp_path, empty_cache, monkeypatch
+):
     monkeypatch.setattr("rushlight.llm.tokenizer._LARGE", 0)
-    monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / "cache"))
     original = Tokenizer(model)
     original.add_special_tokens(["<s>"])
     original.save(str(tmp_path / "tokenizer.json"))
