@@ -18,9 +18,9 @@ import torch
 from gguf import GGMLQuantizationType, quants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rushlight.checkpoints.repository import open_repository
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.decoder import lazy_tensors
-from rushlight.frontends.hf.repository import open_repository
 from rushlight.ir.reference import evaluate
 
 

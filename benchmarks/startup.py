@@ -28,7 +28,7 @@ from rushlight.core.dtypes import DType
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
 from rushlight.frontends.hf.weights import Part
-from rushlight.runtime.libraries import has_dawn
+from rushlight.runtime.native.libraries import has_dawn
 
 PROMPT_TOKENS = 32
 

@@ -13,10 +13,10 @@ import pytest
 
 import rushlight
 from rushlight.core.errors import DeviceError
-from rushlight.llm.server.admission import Admission
-from rushlight.llm.server.app import application
-from rushlight.llm.server.listening import http_server, reserve, url_of
 from rushlight.llm.stream import Completion
+from rushlight.server.admission import Admission
+from rushlight.server.app import application
+from rushlight.server.listening import http_server, reserve, url_of
 from tests.support.checkpoints import write_checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 
+from rushlight.checkpoints import cache
+from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.repository import Repository
 from rushlight.core.dtypes import DType, unpack_int4
-from rushlight.frontends.hf import cache, quantize
-from rushlight.frontends.hf.cache_file import CacheFile
+from rushlight.frontends.hf import quantize
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.config import EMBEDDING
 from rushlight.frontends.hf.decoder import lazy_tensors
-from rushlight.frontends.hf.repository import Repository
 from rushlight.ir.reference import evaluate
 from tests.support.checkpoints import random_tensors, write_tensors
 from tests.support.cli import cli
@@ -100,7 +101,7 @@ def test_an_interrupted_write_leaves_no_entry():
 RACER = """
 import sys
 import numpy as np
-from rushlight.frontends.hf.cache import cached
+from rushlight.checkpoints.cache import cached
 
 def make():
     print("making", flush=True)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import rushlight
+from rushlight.checkpoints.repository import Repository
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.config import EMBEDDING, HEAD
 from rushlight.frontends.hf.decoder import lazy_tensors
-from rushlight.frontends.hf.repository import Repository
 from rushlight.ir.reference import evaluate
 from tests.support.checkpoints import CONFIG, VOCABULARY, random_tensors, write_checkpoint, write_json
 

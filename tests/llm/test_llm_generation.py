@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import rushlight
+from rushlight.checkpoints.template import ChatTemplate
 from rushlight.frontends.hf.config import HEAD
 from rushlight.frontends.hf.random_weights import SHAPES
 from rushlight.llm import decoder
 from rushlight.llm.bench import random_engine
 from rushlight.llm.ports import In
 from rushlight.llm.sampling import Sampling
-from rushlight.llm.template import ChatTemplate
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint
 from tests.support.cli import cli
 from tests.support.interrupts import interrupt_submission

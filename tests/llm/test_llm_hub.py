@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import constants
 
 import rushlight
-from rushlight.frontends.hf import progress
-from rushlight.frontends.hf.repository import open_repository
+from rushlight.checkpoints.repository import open_repository
+from rushlight.core import progress
 from rushlight.llm.source import read_source
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import output_of

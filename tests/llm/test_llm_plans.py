@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rushlight
-from rushlight.frontends.hf import cache
+from rushlight.checkpoints import cache
 from rushlight.llm import plans, source
 from rushlight.plan.profile import BASELINE, FAST
 from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint, write_json, write_tensors
@@ -144,7 +144,7 @@ START = """
 import sys, rushlight
 with rushlight.LLM(sys.argv[1], context=8) as llm:
     print(llm.logits([1, 2, 3]).tobytes().hex())
-print(*{"rushlight.ir", "jinja2", "pycparser"} & sys.modules.keys())
+print(*{"rushlight.ir", "jinja2"} & sys.modules.keys())
 """
 
 
@@ -156,7 +156,7 @@ def test_a_second_start_gives_the_same_logits_without_the_slow_imports(model):
 
 def test_a_plan_belongs_to_the_code_that_made_it(model, empty_cache, tmp_path, monkeypatch):
     package = Path(shutil.copytree(Path(rushlight.__file__).parent, tmp_path / "rushlight"))
-    template = package / "kernels" / "wgsl" / "gemv.wgsl"
+    template = package / "kernels" / "matmul" / "gemv.wgsl"
     monkeypatch.setattr(rushlight, "__file__", str(package / "__init__.py"))
 
     planned(model)  # The files are newer than the process, as after an upgrade.

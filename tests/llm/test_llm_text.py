@@ -6,10 +6,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import rushlight
-from rushlight.core.memos import memo_folder
-from rushlight.frontends.hf.repository import Repository
+from rushlight.checkpoints.repository import Repository
+from rushlight.checkpoints.tokenizer import read_tokenizer
 from rushlight.llm.text import Detokenizer, StopStrings
-from rushlight.llm.tokenizer import read_tokenizer
 from tests.support.checkpoints import TEMPLATE, VOCABULARY, write_tokenizer
 
 MESSAGES = [
@@ -118,42 +117,3 @@ def test_text_is_held_back_only_while_it_may_begin_a_stop_string():
     assert not stops.found
     assert (stops.push("D\n\n"), stops.found) == ("", True)
     assert StopStrings(["END"]).push("aEN", final=True) == "aEN"
-
-
-def merging(*pairs):
-    tokens = sorted({*"".join(map("".join, pairs)), *sum(pairs, ()), *map("".join, pairs)})
-    return models.BPE({token: number for number, token in enumerate(tokens)}, list(pairs))
-
-
-@pytest.mark.parametrize(
-    ("model", "is_respelled"),
-    [
-        (merging(("a", "b"), ("ab", "c")), True),
-        (merging(("a", "b"), (" ", "ab")), False),
-        (merging(("a", "b"), ("#version", "ab")), False),
-        (models.Unigram([("a", -0.1), ("b", -0.7), ("ab", -0.3)], 0), False),
-    ],
-    ids=["plain", "a space in a merge", "a merge that looks like a header", "no merges"],
-)
-def test_a_large_tokenizer_is_the_same_from_the_cache(
-    model, is_respelled, tmp_path, empty_cache, monkeypatch
-):
-    monkeypatch.setattr("rushlight.llm.tokenizer._LARGE", 0)
-    original = Tokenizer(model)
-    original.add_special_tokens(["<s>"])
-    original.save(str(tmp_path / "tokenizer.json"))
-    for _ in range(2):
-        assert read_tokenizer(Repository(str(tmp_path))).backend.to_str() == original.to_str()
-    [kept] = memo_folder().iterdir()
-    assert (b'"a b"' in kept.read_bytes()) == is_respelled
-
-
-@pytest.mark.parametrize("merges", [[["a", "b"]], ["a b"]], ids=["pairs", "the older spelling"])
-def test_a_large_tokenizer_keeps_tokens_that_share_an_id(merges, tmp_path, monkeypatch):
-    monkeypatch.setattr("rushlight.llm.tokenizer._LARGE", 0)
-    definition = json.loads(Tokenizer(merging(("a", "b"))).to_str())
-    definition["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2, "x": 3, "y": 3}, "merges": merges}
-    for attempt in range(8):  # Which of the two the library would write out is a matter of chance.
-        monkeypatch.setenv("RUSHLIGHT_CACHE", str(tmp_path / f"cache {attempt}"))
-        (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
-        assert read_tokenizer(Repository(str(tmp_path))).encode("xaby") == [3, 2, 3]

@@ -15,7 +15,7 @@ from rushlight.cli import application
 from rushlight.llm.defaults import Options
 from rushlight.llm.stream import Completion, Stream
 from rushlight.runtime.executor import Dispatched, Run
-from rushlight.runtime.gpu import Stats
+from rushlight.runtime.stats import Stats
 
 RETURNED = [Completion, Dispatched, Report, Run, Stats, Stream]
 """Users reach their members, but not their names or constructors."""

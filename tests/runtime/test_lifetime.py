@@ -14,7 +14,7 @@ import pytest
 import rushlight
 from rushlight import ir
 from rushlight.core.dtypes import DType
-from rushlight.runtime import commands
+from rushlight.runtime.native import commands
 from tests.support import programs
 from tests.support.processes import PATIENCE, output_of
 from tests.support.programs import from_ir

@@ -6,8 +6,8 @@ import pytest
 import rushlight
 from rushlight.plan.schema import Buffer, Plan, Role
 from rushlight.plan.storage import Storage
-from rushlight.runtime import commands
 from rushlight.runtime.executor import Executable
+from rushlight.runtime.native import commands
 
 MEBIBYTE = 1 << 20
 # Pieces that end inside an aligned block, span batches, and share one.

@@ -8,8 +8,9 @@ from typing import Self
 
 from rushlight.core.errors import InputError
 from rushlight.runtime.adapters import choose_adapter
-from rushlight.runtime.drivers import claim_drivers
-from rushlight.runtime.gpu import Gpu, Stats
+from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.native.drivers import claim_drivers
+from rushlight.runtime.stats import Stats
 
 
 class Device:

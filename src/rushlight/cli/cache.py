@@ -23,8 +23,8 @@ def cache(
     ] = None,
 ) -> None:
     """List or clear the quantised weights kept on disk. Downloads are Hugging Face's: see `hf cache`."""
+    from rushlight.checkpoints.cache import entries, forget_absences, forget_shortcuts, remove
     from rushlight.core.disk import cache_folder
-    from rushlight.frontends.hf.cache import entries, forget_absences, forget_shortcuts, remove
 
     chosen = [e for e in entries() if model is None or e.model in (model, str(Path(model).resolve()))]
     if model is not None and not chosen:

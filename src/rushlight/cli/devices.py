@@ -8,7 +8,7 @@ from rushlight.cli.text import in_units
 def devices() -> None:
     """List the adapters and their limits. A star marks the default."""
     from rushlight.runtime.adapters import choose_adapter, list_adapters
-    from rushlight.runtime.libraries import has_dawn
+    from rushlight.runtime.native.libraries import has_dawn
 
     default = choose_adapter(None, None)
     for library in ["wgpu", "dawn"] if has_dawn() else ["wgpu"]:

@@ -41,9 +41,9 @@ def serve(
         raise Error("the server's libraries are not installed; install Rushlight with its [serve] extra")
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise InputError("--api-key must be ASCII, with no spaces, and not empty")
-    from rushlight.llm.server.admission import Admission
-    from rushlight.llm.server.app import application
-    from rushlight.llm.server.listening import http_server, reserve, url_of
+    from rushlight.server.admission import Admission
+    from rushlight.server.app import application
+    from rushlight.server.listening import http_server, reserve, url_of
 
     # Clients have no need to know where the model lies on this machine.
     name = Path(model).resolve().name if Path(model).exists() else model

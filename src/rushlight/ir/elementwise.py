@@ -96,6 +96,9 @@ def apply(name: str, *operands: Operand) -> Value:
     return _map(name, DType.BOOL if typing is Typing.TEST else dtype, values)
 
 
+Value.apply = staticmethod(apply)
+
+
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = result_type(a, b)
     return _map("where", dtype, _broadcast([cast(condition, DType.BOOL), cast(a, dtype), cast(b, dtype)]))

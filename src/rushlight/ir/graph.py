@@ -63,9 +63,7 @@ class Node:
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
-        from rushlight.ir.elementwise import apply  # It is built on this module.
-
-        return apply(op, other, self) if reflected else apply(op, self, other)
+        return Value.apply(op, other, self) if reflected else Value.apply(op, self, other)
 
     return method
 
@@ -74,6 +72,9 @@ class Value:
     """A tensor. Arithmetic and ordering build nodes, with broadcasting; `==` is identity."""
 
     __slots__ = ("dtype", "node", "shape")
+
+    apply: ClassVar[Callable[..., Value]]
+    """What the operators call. `elementwise` supplies it, since that module is built on this one."""
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
         self.node = node

@@ -42,7 +42,7 @@ def _compiled_templates() -> jinja2.BytecodeCache | None:
 def _templates() -> jinja2.Environment:
     return jinja2.Environment(
         bytecode_cache=_compiled_templates(),
-        loader=jinja2.PackageLoader(__package__, "wgsl"),
+        loader=jinja2.PackageLoader(__package__, ""),
         undefined=jinja2.StrictUndefined,
         line_statement_prefix="$",
         auto_reload=False,
@@ -177,7 +177,7 @@ class Kernel:
     def launch(
         self, template: str, *, threads: int, groups: Size, flops: Size, enables: str = "", **constants: Any
     ) -> Launch:
-        """Render `wgsl/<template>.wgsl`, which defines `fn run(group: i32, thread: i32)`."""
+        """Render `kernels/<template>.wgsl`, which defines `fn run(group: i32, thread: i32)`."""
         symbols = self.task.symbols
         token = _symbols.set(symbols)
         try:

@@ -1,4 +1,4 @@
-"""The WGSL library in `wgsl/prelude.wgsl`. A shader gets only the functions that it uses."""
+"""The WGSL library in `prelude.wgsl`. A shader gets only the functions that it uses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from importlib.resources import files
 
 @cache
 def _functions() -> dict[str, str]:
-    source = files(__package__).joinpath("wgsl/prelude.wgsl").read_text(encoding="utf-8")
+    source = files(__package__).joinpath("prelude.wgsl").read_text(encoding="utf-8")
     return {
         match[1]: match[0] for match in re.finditer(r"^fn (\w+)\(.*?^}", source, re.MULTILINE | re.DOTALL)
     }

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
+from rushlight.checkpoints.repository import Repository
+from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import FormatError, InputError
-from rushlight.frontends.hf.repository import Repository
-from rushlight.frontends.hf.settings import Settings
 from rushlight.llm.sampling import Sampling, check_number
 
 _CUTS = ("top_k", "top_p", "min_p")

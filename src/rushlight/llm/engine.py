@@ -13,8 +13,8 @@ import numpy as np
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error, InputError
+from rushlight.core.progress import progress
 from rushlight.core.sampling import SETTINGS
-from rushlight.frontends.hf.progress import progress
 from rushlight.llm.ports import METHOD, In, Out
 from rushlight.llm.sampling import Sampling
 from rushlight.plan.schema import Plan, ReadPieces, Weights

@@ -14,12 +14,12 @@ from rushlight.llm.text import Detokenizer
 from rushlight.llm.turns import Turns
 
 if TYPE_CHECKING:
+    from rushlight.checkpoints.template import Messages, Variables
+    from rushlight.checkpoints.tokenizer import Tokenizer
     from rushlight.core.dtypes import Array
     from rushlight.formats.files import File
     from rushlight.llm.defaults import Options
     from rushlight.llm.source import Name
-    from rushlight.llm.template import Messages, Variables
-    from rushlight.llm.tokenizer import Tokenizer
     from rushlight.runtime.executor import Run
 
     Prompt = str | Sequence[int] | Array

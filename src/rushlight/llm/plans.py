@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 import rushlight
+from rushlight.checkpoints.cache import keep_companion, open_companion
+from rushlight.checkpoints.cache_file import CacheFile
 from rushlight.core.dtypes import Array
-from rushlight.frontends.hf.cache import keep_companion, open_companion
-from rushlight.frontends.hf.cache_file import CacheFile
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.plan.profile import Profile
 from rushlight.plan.records import from_json, to_json

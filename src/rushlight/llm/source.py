@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from rushlight.checkpoints.repository import open_repository
+from rushlight.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from rushlight.core.dtypes import DType, float_type
 from rushlight.core.errors import InputError
 from rushlight.formats.files import File, blaming
 from rushlight.frontends.hf.checkpoint import Checkpoint, open_checkpoint, read_architecture
-from rushlight.frontends.hf.repository import open_repository
 from rushlight.llm.defaults import Defaults, Options, Request, read_defaults
 from rushlight.llm.plans import kept_plan
 from rushlight.llm.sampling import check_number
-from rushlight.llm.tokenizer import Tokenizer, read_tokenizer
 from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Plan, Planner, Weights
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from rushlight.core.errors import DeviceError, InputError
 from rushlight.plan.profile import BASELINE, FAST, LIMITS, Profile
-from rushlight.runtime.drivers import loading_drivers
-from rushlight.runtime.libraries import Library, has_dawn, library
+from rushlight.runtime.native.drivers import loading_drivers
+from rushlight.runtime.native.libraries import Library, has_dawn, library
 
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
 _SMALLEST = Profile(binding_bytes=1024, workgroup_bytes=BASELINE.workgroup_bytes, invocations=32, grid=4)

@@ -18,8 +18,8 @@ from rushlight.core.workers import Workers
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import Storage, decode, encode, joined
 from rushlight.runtime.calls import Fed, check_inputs
-from rushlight.runtime.commands import Copy, Reading
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.native.commands import Copy, Reading
 from rushlight.runtime.owned import OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging

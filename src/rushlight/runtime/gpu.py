@@ -8,17 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError
 from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter
-from rushlight.runtime.commands import Commands, Copy, Launch, fastest_commands
-from rushlight.runtime.drivers import claim_drivers, is_forked
-from rushlight.runtime.libraries import MATRIX_FEATURE
+from rushlight.runtime.native.commands import Commands, Copy, Launch, fastest_commands
+from rushlight.runtime.native.drivers import claim_drivers, is_forked
+from rushlight.runtime.native.libraries import MATRIX_FEATURE
 from rushlight.runtime.pipelines import Pipelines
+from rushlight.runtime.stats import Stats
 
 T = TypeVar("T")
 
@@ -27,16 +27,6 @@ _UPLOAD_BYTES = 64 << 20
 # A sleep overshoots by about 0.1 ms, so short waits spin.
 _SPIN_SECONDS = 0.005
 _MEMORY_REMEDY = "close other programs, or use a smaller model, bound or context"
-
-
-@dataclass
-class Stats:
-    """Counters of a device's use since it was opened."""
-
-    live_bytes: int = 0
-    buffers_created: int = 0
-    pipelines_created: int = 0
-    submissions: int = 0
 
 
 class Gpu:
@@ -82,7 +72,7 @@ class Gpu:
                 if value and name.startswith(("max-storage-buffer", "max-buffer", "max-compute"))
             },
         )
-        self.pipelines = Pipelines(handle, self.stats)
+        self.pipelines = Pipelines(self.adapter.library, handle, self.stats)
         self.commands, self.handle = fastest_commands(self.adapter.library, handle), handle
 
     @contextmanager

@@ -12,7 +12,8 @@ from rushlight.core.workers import Workers
 
 if TYPE_CHECKING:
     from rushlight.plan.schema import Shader
-    from rushlight.runtime.gpu import Stats
+    from rushlight.runtime.native.libraries import Library
+    from rushlight.runtime.stats import Stats
 
 # More take longer to start than they save, once the driver has the shaders cached.
 _COMPILERS = 8
@@ -21,7 +22,8 @@ _COMPILERS = 8
 class Pipelines:
     """Programs on one device share them. The caller holds the device."""
 
-    def __init__(self, device: Any, stats: Stats) -> None:
+    def __init__(self, library: Library, device: Any, stats: Stats) -> None:
+        self._library = library
         self._device = device
         self._stats = stats
         self._compiled: weakref.WeakValueDictionary[Shader, Any] = weakref.WeakValueDictionary()
@@ -63,7 +65,8 @@ class Pipelines:
         """Not the asynchronous call: Dawn takes three times as long over it, and wgpu has none."""
         if (known := self._compiled.get(shader)) is not None:
             return known
-        module = self._device.create_shader_module(label=shader.kernel, code=shader.source)
+        source = self._library.dialect(shader.source)
+        module = self._device.create_shader_module(label=shader.kernel, code=source)
         return self._device.create_compute_pipeline(
             label=shader.kernel,
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),

@@ -8,7 +8,7 @@ from typing import Any
 
 from rushlight.plan.schema import Method
 from rushlight.runtime.calls import choose_dispatches
-from rushlight.runtime.commands import Launch
+from rushlight.runtime.native.commands import Launch
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rushlight.core.errors import DeviceError
-from rushlight.runtime.commands import Launch
 from rushlight.runtime.executor import Pending
+from rushlight.runtime.native.commands import Launch
 
 _MOST_PASSES = 2048  # A query set holds 4,096 timestamps.
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from rushlight.core.dtypes import Array
 from rushlight.plan.storage import Storage
-from rushlight.runtime.commands import Copy
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.native.commands import Copy
 from rushlight.runtime.owned import OwnedBuffers
 
 # For a write above this size Dawn allocates afresh on each call: 27 ms for 19 MB, measured on an H100.

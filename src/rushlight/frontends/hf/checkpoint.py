@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
+from rushlight.checkpoints.cache import cached
+from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.repository import HubRepository, Repository
+from rushlight.checkpoints.shards import Shards
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
+from rushlight.core.progress import progress
 from rushlight.core.workers import Workers
 from rushlight.frontends.hf import quantize
-from rushlight.frontends.hf.cache import cached
-from rushlight.frontends.hf.cache_file import CacheFile
 from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
-from rushlight.frontends.hf.progress import progress
-from rushlight.frontends.hf.repository import HubRepository, Repository
-from rushlight.frontends.hf.shards import Shards
 from rushlight.frontends.hf.weights import Part, parts_of, weight_format
 
 # More threads than this only queue for the interpreter's lock.

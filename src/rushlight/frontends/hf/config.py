@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import FormatError, UnsupportedError
 from rushlight.frontends.hf.rotary import Rotary, read_rotary
-from rushlight.frontends.hf.settings import Settings
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

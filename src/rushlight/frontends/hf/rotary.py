@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rushlight.checkpoints.settings import Settings
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, UnsupportedError
-from rushlight.frontends.hf.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def _launch(task: Task) -> Launch:
     quads, jobs = expr.upper(channels) // 4, batch * tokens * (heads + 2 * k.shape[2])
     at_once = max(1, kernel.threads(128) // quads)
     return kernel.launch(
-        NAME,
+        "attention/append",
         threads=at_once * quads,
         groups=expr.ceildiv(jobs, at_once),
         flops=4 * jobs * channels,

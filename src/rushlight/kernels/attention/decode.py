@@ -30,7 +30,7 @@ def _launches(heads: Heads) -> list[Launch]:
     any_query = expr.minimum(heads.queries, 1)
     kernel.writer("store_part", parts, run=4)
     split = kernel.launch(
-        "attention_split",
+        "attention/split",
         threads=threads,
         groups=any_query * heads.batch * splits * (count // at_once),
         flops=heads.flops,
@@ -43,7 +43,7 @@ def _launches(heads: Heads) -> list[Launch]:
     kernel.reader("load_part", parts(), run=4)
     kernel.writer("store", run=4, tile=(1, 1, 1, 4))
     merge = kernel.launch(
-        "attention_merge",
+        "attention/merge",
         threads=min(kernel.threads(256), 16 * heads.value_quads),
         groups=any_query * heads.batch * count,
         flops=expr.product(parts.shape),

@@ -50,7 +50,7 @@ def _launches(heads: Heads, tile: Tile) -> Iterator[Launch]:
     kernel.writer("store", run=4, tile=(1, None, 1, 4 * tile.lanes))
     tiles = expr.ceildiv(heads.queries * heads.sharing, tile.rows)
     yield kernel.launch(
-        "attention_tiled",
+        "attention/tiled",
         threads=tile.threads,
         groups=heads.batch * heads.key_heads * tiles,
         flops=heads.flops,

@@ -14,7 +14,7 @@ def serial(heads: Heads) -> list[Launch]:
     groups = expr.ceildiv(jobs, threads)
     return [
         kernel.launch(
-            "attention_serial",
+            "attention/serial",
             threads=threads,
             groups=groups,
             flops=heads.flops,

@@ -51,7 +51,7 @@ def _launches(heads: Heads, keys: int) -> list[Launch]:
     tiles = expr.ceildiv(heads.queries * heads.sharing, rows)
     runs, value_runs = _runs(heads)
     launch = kernel.launch(
-        "attention_tensor",
+        "attention/tensor_cores",
         threads=TEAMS * profile.matrix_lanes,
         groups=heads.batch * heads.key_heads * tiles,
         flops=heads.flops,

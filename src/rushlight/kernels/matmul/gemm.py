@@ -72,7 +72,7 @@ def _launches(product: Product, tile: Tile) -> list[Launch]:
     kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     launch = kernel.launch(
-        "gemm",
+        "matmul/gemm",
         threads=tile.threads,
         groups=product.batch * tiles_m * tiles_n,
         flops=product.flops,

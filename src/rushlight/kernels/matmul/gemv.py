@@ -91,7 +91,7 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
         kernel.reader("load_weight", product.b, run=block, tile=(1, Unused(columns), chunk * block))
     kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
     yield kernel.launch(
-        "gemv",
+        "matmul/gemv",
         threads=split.threads,
         groups=expr.ceildiv(product.m, tokens) * -(-n // columns),
         flops=product.flops,

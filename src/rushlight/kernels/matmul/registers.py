@@ -32,7 +32,7 @@ def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
     tiles_m, quads = expr.ceildiv(product.m, rows), expr.ceildiv(product.n, 4)
     jobs, threads = product.batch * tiles_m * quads, kernel.threads(16)
     yield kernel.launch(
-        "matmul_registers",
+        "matmul/registers",
         threads=threads,
         groups=expr.ceildiv(jobs, threads),
         flops=product.flops,

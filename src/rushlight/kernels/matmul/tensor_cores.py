@@ -87,7 +87,7 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
     kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     yield kernel.launch(
-        "gemm_tensor",
+        "matmul/tensor_cores",
         threads=tile.teams_m * tile.teams_n * profile.matrix_lanes,
         groups=product.batch * tiles_m * tiles_n,
         flops=product.flops,
@@ -122,7 +122,7 @@ def _halve_rows(product: Product, *, interleave: bool) -> tuple[Launch, Product,
         kernel.reader("load_gain", product.gain, run=8)
     kernel.writer("store_factor", factors)
     launch = kernel.launch(
-        "halve_rows",
+        "matmul/halve_rows",
         threads=kernel.threads(max(32, min(256, expr.upper(product.k) // 16))),
         groups=product.m,
         flops=product.m * product.k,

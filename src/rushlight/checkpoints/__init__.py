@@ -1,0 +1,1 @@
+"""The files that models come in: the Hub, tensors by name, tokenizers, and the disk cache."""

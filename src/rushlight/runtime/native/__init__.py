@@ -1,0 +1,1 @@
+"""Every use of the WebGPU libraries' private parts, and of the drivers beneath them."""
