@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import rushlight
 from rushlight import ir
 from rushlight.core.dtypes import DType
+from rushlight.ir.attention import Attention
 from tests.support.graphs import Loaded, dim, graph_of, has_tensor_cores, open_device, randn
 
 needs_tensor_cores = pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
@@ -74,6 +77,24 @@ def test_masks_may_hide_a_whole_tile_or_a_whole_row(kernels):
         loaded.check(
             randn(2, count, 2, 8), randn(2, 131, 2, 8), randn(2, 131, 2, 12), mask, tolerance=tolerance
         )
+
+
+@pytest.mark.parametrize("safe_softmax", [True, False])
+@pytest.mark.parametrize("kernels", ["cpu", "gpu", pytest.param("tensor", marks=needs_tensor_cores)])
+def test_numbers_that_are_not_finite_spread_as_in_the_decomposition(kernels, safe_softmax):
+    def function(q, k, v, mask):
+        mask = ir.broadcast_to(mask, (6, 1, q.shape[1], 140))
+        return Attention(0.5, None, safe_softmax)(q, k, v, mask, ir.apply("eq", mask, -1e4))
+
+    shapes = (6, dim("queries", 5), 1, 4), (6, 140, 1, 4), (6, 140, 1, 4), (6, 1, 1, 140)
+    precision, tolerance = (DType.F16, 2e-3) if kernels == "tensor" else (DType.F32, 2e-5)
+    loaded = Loaded(graph_of(function, *shapes), open_device(kernels), precision=precision)
+    for queries, number, place in itertools.product((1, 5), (np.nan, np.inf, -np.inf), (0, 133)):
+        k, v, mask = randn(*shapes[1]), randn(*shapes[2], seed=1), randn(*shapes[3])
+        mask[[0, 3], ..., place], mask[1, ..., place], mask[5] = -1e4, -np.inf, -np.inf
+        # A key that is replaced, masked or seen; a value of no weight; all keys; and no key to see.
+        k[:3, place, 0, 1] = v[3, place, 0, 1] = k[4, :, 0, 1] = number
+        loaded.check(randn(6, queries, 1, 4), k, v, mask, tolerance=tolerance)
 
 
 def test_heads_too_wide_for_the_kernels_are_decomposed():

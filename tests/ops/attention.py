@@ -14,6 +14,11 @@ def transformers_eager(q, k, v, keep):
     return ((q @ k.transpose(2, 3) * 0.3 + mask).softmax(-1) @ v).transpose(1, 2)
 
 
+def filled(q, k, v, hide):
+    later = torch.ones(4, 4, dtype=torch.bool).triu(1)
+    return [(q @ k.mT / 3).masked_fill(mask, -torch.inf).softmax(-1) @ v for mask in (hide, later)]
+
+
 @suite()
 def attention():
     batch, queries, keys = Dim("batch", max=2), Dim("queries", max=9), Dim("keys", min=1, max=70)
@@ -54,6 +59,16 @@ def attention():
         [forty, forty, np.broadcast_to(values([[1.0], [3.0]], "float16"), forty.shape).copy()],
         via="compile",
     )
+    spoiled = np.random.default_rng(0).standard_normal((1, 2, 4, 8), np.float32)
+    spoiled[0, :, 3, 1] = np.inf, np.nan
+    for via in ("vulkan", "compile"):
+        yield Case(
+            f"filled_keys_that_are_not_finite_{via}",
+            filled,
+            [randn(1, 2, 4, 8), spoiled, randn(1, 2, 4, 8), np.arange(4) == 3],
+            calls=[Call(route="attention_prefill")],
+            via=via,
+        )
     yield Case(
         "written_out",
         transformers_eager,

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -57,6 +58,15 @@ def call(batch=2, queries=3, keys=5, groups=4):
     return randn(batch, queries, 4, 8), randn(batch, keys, groups, 8), randn(batch, keys, groups, 4), by_key
 
 
+def spoiled_calls():
+    """Calls in which one query, key or value, hidden or not, holds a number that is not finite."""
+    for operand, position, number in itertools.product(range(3), (0, 1), (math.nan, math.inf, -math.inf)):
+        inputs = call()
+        inputs[3][0, 1] = -1
+        inputs[operand][0, position, :, 2] = number
+        yield inputs
+
+
 def hidden(by_key, low=-math.inf):
     return ir.where(by_key < 0, low, 0.0)
 
@@ -70,6 +80,8 @@ SPELLINGS = {
     "masked_fill": lambda s, m: softmax(ir.where(m < 0, -math.inf, s + m)),
     "where": lambda s, m: softmax(ir.where(m >= 0, s, LOWEST)),
     "filled_over_a_mask": lambda s, m: softmax(ir.where(m < 0, LOWEST, s + hidden(m))),
+    "mild_fill": lambda s, m: softmax(ir.where(m < 0, -3.0, s)),
+    "filled_twice": lambda s, m: softmax(ir.where(m < 0.5, ir.where(m < 0, -1e4, s) * 2, -math.inf) + m),
     "guarded": lambda s, m: guarded_softmax(s + hidden(m)),
     "safe": lambda s, m: safe_softmax(s + hidden(m), -1),
 }
@@ -77,7 +89,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
-    after = rewritten(attention_graph(SPELLINGS[name]), PASSES, call(), call(3, 1, 1))
+    after = rewritten(attention_graph(SPELLINGS[name]), PASSES, call(), call(3, 1, 1), *spoiled_calls())
     assert len(nodes_of(after, Attention)) == 1
     assert not nodes_of(after, Matmul)
 
@@ -111,7 +123,6 @@ OTHERS = {
     "softmax_over_queries": lambda s, m: ir.softmax(s, -2),
     "soft_capping": lambda s, m: softmax(ir.apply("tanh", s)),
     "negative_scale": lambda s, m: softmax(s * -1.0),
-    "mild_fill": lambda s, m: softmax(ir.where(m < 0, -3.0, s)),
     "scaled_by_a_tensor": lambda s, m: softmax(s * m),
     "weights_masked_afterwards": lambda s, m: ir.where(m < 0, 0.0, softmax(s)),
     "guard_of_other_scores": lambda s, m: ir.where(
@@ -138,38 +149,22 @@ def masked(mask):
     return graph_of(lambda q, k: ir.attention(q, k, k, ir.constant(mask)), (1, 3, 2, 4), (1, 5, 2, 4))
 
 
-@pytest.mark.parametrize(
-    ("mask", "operands", "offset"),
-    [
-        (np.ones((3, 5), bool), 3, None),
-        (np.tri(3, 5, 2, dtype=bool), 3, 2),
-        (np.where(np.tri(3, 5, 2), 0, LOWEST).astype(np.float32), 3, 2),
-        (np.where(np.tri(3, 5, 2), 0, -9).astype(np.float32), 4, None),
-        (np.tri(3, 5, 2, dtype=bool) & ~np.eye(3, 5, dtype=bool), 4, None),
-        (np.tri(1, 5, 3, dtype=bool), 4, None),
-    ],
-)
-def test_only_an_empty_or_causal_mask_is_dropped(mask, operands, offset):
+@pytest.mark.parametrize(("mask", "operands"), [(np.ones((3, 5), bool), 3), (np.tri(3, 5, 2, dtype=bool), 4)])
+def test_only_an_empty_mask_is_dropped(mask, operands):
     after = rewritten(masked(mask), [simplify_attention], (randn(1, 3, 2, 4), randn(1, 5, 2, 4)))
     [node] = nodes_of(after, Attention)
-    assert (len(node.inputs), node.op.causal_offset) == (operands, offset)
+    assert (len(node.inputs), node.op.causal_offset) == (operands, None)
 
 
 def test_a_mask_that_is_long_to_work_out_is_kept():
     def function(q):
-        mask = ir.unsqueeze(ir.iota(2048), 1) >= ir.iota(2048)
+        mask = ir.unsqueeze(ir.iota(2048), 1) + ir.iota(2048) >= 0
         for _ in range(20):
             mask = mask & mask
         return ir.attention(q, q, q, mask)
 
     [node] = nodes_of(simplify_attention(graph_of(function, (1, 2048, 1, 4))), Attention)
     assert (len(node.inputs), node.op.causal_offset) == (4, None)
-
-
-def test_a_causal_mask_matches_the_plain_lowering_on_a_device():
-    graph = masked(np.tri(3, 5, 2, dtype=bool))
-    fused, plain = dispatch_counts(graph, (randn(1, 3, 2, 4), randn(1, 5, 2, 4)))
-    assert fused < plain
 
 
 def test_heads_that_are_tiled_instead_of_repeated_stay():

@@ -37,13 +37,16 @@ _SWAP_HEADS = (0, 2, 1, 3)
 class Attention(Composite):
     """`q [B, S, H, D]` attends to `k [B, T, G, D]` and `v [B, T, G, E]`, giving `[B, S, H, E]` in f32.
 
-    Neighbouring query heads share a key head. A fourth operand `[B, H, S, T]` is added to the scores.
-    A query that may see no key gives zeros.
+    Neighbouring query heads share a key head. A fourth operand, the mask `[B, H, S, T]`, is added to the
+    scores. A fifth, of bools, says where the mask replaces the score instead, as `masked_fill` does: the two
+    differ for a key that holds infinity or NaN. A score of NaN or plus infinity makes its row NaN.
     """
 
     scale: float
     causal_offset: Size | None
-    """If set, query `i` sees keys `0` to `causal_offset + i`."""
+    """If set, query `i` sees keys `0` to `causal_offset + i`. Kernels need not read the later values."""
+    safe_softmax: bool = True
+    """Whether a row of scores that are all minus infinity gives zeros, as in SDPA, rather than NaN."""
 
     def infer(self, *inputs: Value) -> Type:
         return Type((*inputs[0].shape[:3], inputs[2].shape[3]), DType.F32)
@@ -54,12 +57,14 @@ class Attention(Composite):
         groups, keys = k.shape[1:3]
         q = reshape(q, (batch, groups, heads // groups * queries, q.shape[3]))
         scores = reshape(matmul(q, transpose(k)), (batch, heads, queries, keys)) * self.scale
-        for mask in inputs[3:]:
-            scores = scores + mask
+        if masks := inputs[3:]:
+            scores = where(masks[1], masks[0], scores + masks[0]) if masks[1:] else scores + masks[0]
         if self.causal_offset is not None:
             scores = where(iota(keys) <= unsqueeze(iota(queries), 1) + self.causal_offset, scores, -math.inf)
-        largest = reshape(Reduce("max")(as_rows(scores)), (batch, heads, queries, 1))
-        weights = where(apply("eq", largest, -math.inf), 0.0, softmax(scores, -1))
+        weights = softmax(scores, -1)
+        if self.safe_softmax:
+            largest = reshape(Reduce("max")(as_rows(scores)), (batch, heads, queries, 1))
+            weights = where(apply("eq", largest, -math.inf), 0.0, weights)
         mixed = matmul(reshape(weights, (*q.shape[:3], keys)), v)
         return permute(reshape(mixed, (batch, heads, queries, v.shape[3])), _SWAP_HEADS)
 

@@ -5,9 +5,14 @@
 // rounds after which Debian 12's lavapipe stops, and SwiftShader's compile time explodes with branches,
 // of which each `&&` and `||` is one.
 
-// A function, since a constant expression may not be infinite or NaN.
+// The same bits, but no compiler can tell. Under fast math, as on Metal, one that can see an infinity, a NaN
+// or a test for them may drop the code around it. `sizes[0].x` is a size or a position, so it is never negative.
+fn opaque(bits: u32) -> u32 {
+  return bits ^ bitcast<u32>(min(sizes[0].x, 0));
+}
+
 fn from_bits(bits: u32) -> f32 {
-  return bitcast<f32>(bits);
+  return bitcast<f32>(opaque(bits));
 }
 
 fn infinity() -> f32 {
@@ -19,7 +24,7 @@ fn nan() -> f32 {
 }
 
 fn magnitude_bits(x: f32) -> u32 {
-  return bitcast<u32>(x) & 0x7fffffffu;
+  return bitcast<u32>(x) & opaque(0x7fffffffu);
 }
 
 fn is_zero(x: f32) -> bool {
@@ -36,6 +41,12 @@ fn is_inf(x: f32) -> bool {
 
 fn is_finite(x: f32) -> bool {
   return magnitude_bits(x) < 0x7f800000u;
+}
+
+// The nearest finite number, with NaN as the greatest.
+fn to_finite(x: f32) -> f32 {
+  let sign = select(bitcast<u32>(x) & 0x80000000u, 0u, is_nan(x));
+  return bitcast<f32>(min(magnitude_bits(x), 0x7f7fffffu) | sign);
 }
 
 fn copy_sign(magnitude: f32, sign_of: f32) -> f32 {

@@ -12,20 +12,21 @@ from rushlight.ir.elementwise import apply, is_map, where, widen
 from rushlight.ir.graph import Graph, Operand, Value, substitute
 from rushlight.ir.leaves import as_number
 from rushlight.ir.matmul import Matmul
-from rushlight.ir.reductions import Softmax, reduce
+from rushlight.ir.reductions import Softmax
 from rushlight.ir.views import broadcast_to, layout, move_axis, reshape, strided, unreshaped
 from rushlight.passes.compose_views import composed
-from rushlight.passes.masks import HIDDEN, may_hide_a_row, unrepeated
+from rushlight.passes.masks import unrepeated
 from rushlight.passes.patterns import either_way, operands, plain, reduced, spread_along_rows, with_number
 
 
 @dataclass(frozen=True)
 class _Scores:
-    """`product * scale`, plus any `mask`."""
+    """`product * scale` plus any `mask`, or the mask alone wherever `replaced` is true."""
 
     product: Value
     scale: float = 1.0
     mask: Value | None = None
+    replaced: Value | None = None
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -47,13 +48,9 @@ def _attention(mixed: Value, uses: Counter[Value]) -> Value | None:
     (q, q_scale), (k, k_scale) = (_unscaled(_by_head(x, outer)) for x in scores.product.inputs)
     v = composed(move_axis(_by_head(values, outer), 2, 3))
     shape = (*outer, *weights.shape[1:])
-    masks = [unrepeated(reshape(scores.mask, shape))] if scores.mask else []
-    op = Attention(scores.scale * q_scale * k_scale, None)
-    heads = op(*(move_axis(x, 1, 2) for x in (q, k, v)), *(broadcast_to(mask, shape) for mask in masks))
-    if masks and softmax is plain(weights) and may_hide_a_row(masks[0]):
-        # Attention gives zeros for a query that sees no key, where an unguarded softmax gives NaN.
-        is_blind = apply("eq", reduce("max", masks[0], [3], keep=True), -math.inf)
-        heads = where(move_axis(is_blind, 1, 2), math.nan, heads)
+    masks = [broadcast_to(unrepeated(reshape(x, shape)), shape) for x in (scores.mask, scores.replaced) if x]
+    op = Attention(scores.scale * q_scale * k_scale, None, safe_softmax=softmax is not plain(weights))
+    heads = op(*(move_axis(x, 1, 2) for x in (q, k, v)), *masks)
     return reshape(move_axis(heads, 2, 1), mixed.shape)
 
 
@@ -102,7 +99,7 @@ def _scores(x: Value, depth: int = 8) -> _Scores | None:
 
     if (scaled := _scaling(x)) and (inner := _scores(scaled[0], depth - 1)):
         mask = broadcast_to(apply("mul", before(inner), scaled[1]), x.shape) if inner.mask else None
-        return _Scores(inner.product, inner.scale * scaled[1], mask)
+        return replace(inner, scale=inner.scale * scaled[1], mask=mask)
     for rest, term in either_way(x, "add"):
         if inner := _scores(rest, depth - 1):
             mask = widen(unrepeated(term)) + before(inner) if inner.mask else widen(unrepeated(term))
@@ -110,9 +107,15 @@ def _scores(x: Value, depth: int = 8) -> _Scores | None:
     if is_map(x, "where"):
         condition, *sides = x.inputs
         for side, filler in enumerate(map(as_number, sides)):
-            if filler is not None and filler <= HIDDEN and (inner := _scores(sides[1 - side], depth - 1)):
+            if filler is not None and (inner := _scores(sides[1 - side], depth - 1)):
                 terms = (filler, before(inner)) if side == 0 else (before(inner), filler)
-                return replace(inner, mask=broadcast_to(where(unrepeated(condition), *terms), x.shape))
+                mask = where(unrepeated(condition), *terms)
+                replaced = unrepeated(condition) if side == 0 else apply("not", unrepeated(condition))
+                if inner.replaced:
+                    replaced = replaced | unrepeated(reshape(inner.replaced, x.shape))
+                return replace(
+                    inner, mask=broadcast_to(mask, x.shape), replaced=broadcast_to(replaced, x.shape)
+                )
     return None
 
 

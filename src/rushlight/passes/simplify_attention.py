@@ -1,11 +1,12 @@
-"""Attention drops a mask that is empty or merely causal, and reads repeated key heads from their one copy."""
+"""Attention drops a mask that changes nothing, and reads repeated key heads from their one copy.
+
+A mask that is causal stays a mask. The causal kernels skip later keys and values, so they would lose the NaN
+that adding to a hidden score, or weighing a hidden value by zero, carries into the result.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cache
-
-import numpy as np
 
 from rushlight.core import expr
 from rushlight.ir.attention import Attention
@@ -13,12 +14,12 @@ from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import as_number
 from rushlight.ir.views import View, layout, move_axis, narrow, select, unreshaped
 from rushlight.passes.compose_views import composed
-from rushlight.passes.masks import HIDDEN, fixed, unrepeated
+from rushlight.passes.masks import fixed, unrepeated
 
 
 def simplify_attention(graph: Graph) -> Graph:
     replacements: dict[Value, Value] = {}
-    without_mask = cache(_without_mask)  # The layers of a model share their mask.
+    is_zero = cache(_is_zero)  # The layers of a model share their mask.
     for node in graph.nodes():
         if not isinstance(op := node.op, Attention):
             continue
@@ -26,8 +27,8 @@ def simplify_attention(graph: Graph) -> Graph:
         keys, values = _distinct_heads(k), _distinct_heads(v)
         if keys.shape[2] == values.shape[2] != k.shape[2]:
             k, v = keys, values
-        if masks and (unmasked := without_mask(op, masks[0])):
-            op, masks = unmasked, []
+        while masks and is_zero(masks[-1]):
+            masks.pop()
         if (q, k, v, *masks) != node.inputs:
             replacements[node.outputs[0]] = op(q, k, v, *masks)
     return substitute(graph, replacements)
@@ -47,16 +48,5 @@ def _distinct_heads(x: Value) -> Value:
     return move_axis(select(copies, 2, 0), 1, 2)
 
 
-def _without_mask(op: Attention, mask: Value) -> Attention | None:
-    if as_number(mask) == 0:
-        return op
-    if (array := fixed(unrepeated(mask))) is None:
-        return None
-    if not array.any():
-        return op
-    queries, keys = array.shape[2:]
-    if op.causal_offset is None and (queries, keys) == mask.shape[2:] and queries <= keys:
-        seen = np.tri(queries, keys, keys - queries, dtype=bool)
-        if np.where(seen, array == 0, array <= HIDDEN).all():
-            return replace(op, causal_offset=keys - queries)
-    return None
+def _is_zero(mask: Value) -> bool:
+    return as_number(mask) == 0 or ((array := fixed(unrepeated(mask))) is not None and not array.any())

@@ -9,7 +9,8 @@ $ else
 $ endif
 }
 
-// What turns a weighted sum into a mean. A query that sees no key gives zeros.
+// What turns a weighted sum into a mean. A score of NaN or plus infinity has made the total NaN or infinite,
+// whichever operand the driver's `max` prefers.
 fn reciprocal(total: f32) -> f32 {
-  return select(1.0 / total, 0.0, magnitude_bits(total) == 0u);
+  return select(select(nan(), 1.0 / total, is_finite(total)), {{ "0.0" if safe_softmax else "nan()" }}, is_zero(total));
 }

@@ -48,10 +48,6 @@ class Heads:
         return -(-self.value_channels // 4)
 
     @property
-    def masked(self) -> bool:
-        return len(self.task.node.inputs) > 3
-
-    @property
     def flops(self) -> Size:
         pairs = self.queries * self.keys
         if self.op.causal_offset is not None:
@@ -61,13 +57,17 @@ class Heads:
     def kernel(self, name: str, *, run: int = 4, value_tile: int = 4) -> Kernel:
         """A kernel with readers of the operands, which give zero beyond the last query and key."""
         kernel = Kernel(name, self.task)
-        q, k, v, *mask = self.task.node.inputs
+        q, k, v = self.task.node.inputs[:3]
         kernel.reader("load_q", q, run=4, tile=(1, None, 1, run))
         kernel.reader("load_k", k, run=run, tile=(1, None, 1, run))
         kernel.reader("load_v", v, run=4, tile=(1, None, 1, value_tile))
-        if mask:
-            kernel.reader("load_mask", mask[0], tile=(1, 1, None, None))
+        self.read_masks(kernel)
         return kernel
+
+    def read_masks(self, kernel: Kernel, *, run: int = 1, tile_keys: int | None = None) -> None:
+        """Add the readers that `masks.wgsl` calls."""
+        for name, mask in zip(("load_mask", "load_replaced"), self.task.node.inputs[3:], strict=False):
+            kernel.reader(name, mask, run=run, tile=(1, 1, None, tile_keys))
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -81,5 +81,6 @@ class Heads:
             "value_quads": self.value_quads,
             "scale": scalars.literal(self.op.scale, DType.F32),
             "offset": self.op.causal_offset,
-            "masked": self.masked,
+            "masks": len(self.task.node.inputs) - 3,
+            "safe_softmax": self.op.safe_softmax,
         }

@@ -1,3 +1,4 @@
+$ from "attention/masks.wgsl" import masked with context
 $ include "attention/common.wgsl"
 
 // Each thread takes one query of one head through an online softmax, with no barrier.
@@ -16,10 +17,13 @@ $ endfor
   var largest = LOWEST;
   var total = 0.0;
   for (var key = 0; key < visible_keys(query); key++) {
-    var score = {{ "load_mask(batch, head, query, key)" if masked else "0.0" }};
+    var score = 0.0;
 $ for d in range(quads)
     score += dot(q{{ d }}, load_k(batch, key, head / {{ sharing }}, {{ d }}));
 $ endfor
+$ if masks
+    score = {{ masked("score", "batch, head, query, key") }};
+$ endif
     let raised = max(largest, score);
     let fade = exp(largest - raised);
     let weight = float_exp(score - raised);

@@ -1,3 +1,4 @@
+$ from "attention/masks.wgsl" import masked with context
 $ include "attention/common.wgsl"
 
 // One query against {{ threads }} keys, for {{ heads }} heads that share them. attention_merge joins the splits.
@@ -45,7 +46,8 @@ $ for h in range(heads)
 $ for d in range(runs * 2)
   dot{{ h }} = fma(staged_q[{{ h * runs * 2 + d }}], k{{ d // 2 }}[{{ d % 2 }}], dot{{ h }});
 $ endfor
-  let score{{ h }} = dot{{ h }}.x + dot{{ h }}.y + dot{{ h }}.z + dot{{ h }}.w{{ " + load_mask(batch, first_head + %d, 0, key)" % h if masked }};
+  let product{{ h }} = dot{{ h }}.x + dot{{ h }}.y + dot{{ h }}.z + dot{{ h }}.w;
+  let score{{ h }} = {{ masked("product%d" % h, "batch, first_head + %d, 0, key" % h) }};
   weights[{{ h * threads }} + thread] = select(LOWEST, score{{ h }}, visible);
 $ endfor
   workgroupBarrier();

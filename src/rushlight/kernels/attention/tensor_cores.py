@@ -41,12 +41,11 @@ def _launches(heads: Heads, keys: int) -> list[Launch]:
     profile = heads.task.profile
     size, rows = profile.matrix_size, TEAMS * profile.matrix_size
     kernel = Kernel(NAME, heads.task)
-    q, k, v, *mask = heads.task.node.inputs
+    q, k, v = heads.task.node.inputs[:3]
     kernel.reader("load_q", q, run=8, tile=(1, None, 1, size))
     kernel.half_reader("load_k", k, tile=(1, None, 1, size))
     kernel.half_reader("load_v", v, tile=(1, None, 1, size))
-    if mask:
-        kernel.reader("load_mask", mask[0], run=4, tile=(1, 1, None, keys))
+    heads.read_masks(kernel, run=4, tile_keys=keys)
     kernel.writer("store", run=4, tile=(1, None, 1, keys))
     tiles = expr.ceildiv(heads.queries * heads.sharing, rows)
     runs, value_runs = _runs(heads)

@@ -1,4 +1,5 @@
 $ from "subgroup_matrices.wgsl" import aliases, load, save
+$ from "attention/masks.wgsl" import masked with context
 $ include "attention/common.wgsl"
 
 // {{ tile_rows }} rows stream the keys {{ tile_keys }} at a time, on tensor cores. A row is one query of one of the
@@ -106,7 +107,8 @@ $ endfor
     workgroupBarrier();
 
 $ for j in range(share)
-    var score{{ j }} = scores[team][row * {{ score_stride }} + part + {{ j }}] * {{ scale }}{{ " + load_mask(batch, head, query, first / 4 + part + %d)" % j if masked }};
+    let product{{ j }} = scores[team][row * {{ score_stride }} + part + {{ j }}] * {{ scale }};
+    var score{{ j }} = {{ masked("product%d" % j, "batch, head, query, first / 4 + part + %d" % j) }};
 $ endfor
     if (first + {{ tile_keys }} > visible) {
 $ for j in range(share)

@@ -1,3 +1,4 @@
+$ from "attention/masks.wgsl" import masked with context
 $ include "attention/common.wgsl"
 
 // {{ tile_rows }} rows stream the keys {{ tile_keys }} at a time through an online softmax. A row is one query of one
@@ -52,11 +53,7 @@ $ endfor
 
 $ for j in range(tile_keys // lanes)
     let key{{ j }} = first + lane + {{ j * lanes }};
-$ if masked
-    var score{{ j }} = vec4f({% for r in range(4) %}load_mask(batch, head[{{ r }}], query[{{ r }}], key{{ j }}), {% endfor %});
-$ else
     var score{{ j }} = vec4f();
-$ endif
 $ endfor
 $ for d in range(quads)
     {
@@ -71,6 +68,9 @@ $ endfor
 $ endfor
     var raised = largest;
 $ for j in range(tile_keys // lanes)
+$ for r in range(4 if masks else 0)
+    score{{ j }}[{{ r }}] = {{ masked("score%d[%d]" % (j, r), "batch, head[%d], query[%d], key%d" % (r, r, j)) }};
+$ endfor
     raised = max(raised, select(raised, score{{ j }}, vec4i(key{{ j }}) < visible));
 $ endfor
     exchange[thread] = raised;

@@ -111,7 +111,7 @@ fn run(group: i32, thread: i32) {
   for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
     let drop = survey.x - load_score(i);
     let nats = min(drop / temperature(), 80.0);
-    if (is_finite(survey.x) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= min_p()) {
+    if (names_a_token(survey) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= min_p()) {
       leader = combine(leader, leader_of(gumbel(i, keys) - nats, i));
     }
   }

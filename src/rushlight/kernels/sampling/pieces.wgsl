@@ -6,7 +6,7 @@ fn run(group: i32, thread: i32) {
   for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
     let score = load_score(i);
 $ if surveys
-    keep_score(i, score);
+    keep_score(i, to_finite(score));
 $ endif
     leader = combine(leader, leader_of(score, i));
   }

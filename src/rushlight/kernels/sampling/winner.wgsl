@@ -9,6 +9,6 @@ $ if surveys
   if (thread == 0) { store_leader(0, 0, leader); }
   for (var i = thread; i < {{ histograms * tally_words }}; i += {{ threads }}) { {{ tallies }}[i] = 0u; }
 $ else
-  if (thread == 0) { store_token(0, select(-1, i32(leader.y), is_finite(leader.x))); }
+  if (thread == 0) { store_token(0, select(-1, i32(leader.y), names_a_token(leader))); }
 $ endif
 }
