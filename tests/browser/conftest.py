@@ -1,15 +1,15 @@
 import pytest
 
-from tests.support.browser import chromium, serving
+from tests.support.browser import open_page, serving
 
 
-@pytest.fixture(scope="module")
-def tab():
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+def tab(request):
     """Tests share it, since a new one costs more than most of them.
 
     Playwright runs an event loop in this thread while it is open, so it must not outlast the module.
     """
-    with chromium() as opened:
+    with open_page(request.param) as opened:
         yield opened
 
 

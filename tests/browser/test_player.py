@@ -15,7 +15,7 @@ from rushlight.plan.bundle import write_bundle, writer
 from rushlight.plan.integers import Instruction
 from rushlight.plan.profile import BASELINE, FAST, SOFTWARE
 from tests.support import bundles
-from tests.support.browser import Played, PlayerError, as_played
+from tests.support.browser import PATIENCE_MS, Played, PlayerError, as_played
 from tests.support.bundles import check_sample, rows, sample_model
 from tests.support.integer_vectors import VECTORS, reporting_plan
 
@@ -45,7 +45,9 @@ def test_methods_state_shapes_and_refusals(page, profile):
 
 
 def test_the_fast_plan_runs_as_far_as_the_adapter_allows(page, site):
-    write_bundle(site.root / "fast", [bundles.without_f16(*sample_model().compile(FAST))], {})
+    subgroups = page.evaluate("async () => (await navigator.gpu.requestAdapter()).features.has('subgroups')")
+    plan = bundles.without_f16(*sample_model().compile(replace(FAST, subgroups=subgroups)))
+    write_bundle(site.root / "fast", [plan], {})
     check_played(Played(page, "fast", profile="fast"))
 
 
@@ -146,10 +148,43 @@ def test_long_work_is_cut_into_submissions(page, site):
     page.evaluate("""() => {
       const { submit } = GPUQueue.prototype;
       globalThis.submissions = 0;
-      GPUQueue.prototype.submit = function (work) { submissions++; submit.call(this, work); };
+      GPUQueue.prototype.submit = function (work) { submissions += work.length; submit.call(this, work); };
     }""")
     played.execute([rows(2), IDS])
     assert page.evaluate("submissions") == len(played.last_run) > 1
+
+
+def test_firefox_alone_is_polled_and_only_while_something_waits(page):
+    """Firefox's timer is taken away: there, each wait ends only at a later submission."""
+    script = """async () => {
+      const pause = () => new Promise((resolve) => setTimeout(resolve, 50));
+      const isFirefox = navigator.userAgent.includes("Firefox");
+      const waits = [];
+      let polls = 0;
+      const { submit } = GPUQueue.prototype;
+      GPUQueue.prototype.submit = function (work) {
+        polls += !work.length;
+        for (const end of waits.splice(0)) end();
+        submit.call(this, work);
+      };
+      for (const [{ prototype }, name] of [[GPUBuffer, "mapAsync"], [GPUQueue, "onSubmittedWorkDone"]]) {
+        const wait = prototype[name];
+        prototype[name] = async function (...given) {
+          await wait.apply(this, given);
+          await (isFirefox ? new Promise((end) => waits.push(end)) : pause());
+        };
+      }
+      const peek = (await (await import("/rushlight.js")).load("/sample")).loadMethod("peek");
+      await peek.execute([], { outputs: [] });
+      const [[state]] = await Promise.all([peek.execute([]), peek.execute([])]);
+      const pollsAtTheEnd = polls;
+      await pause();
+      return [[...state.data], polls > 0 === isFirefox, polls - pollsAtTheEnd];
+    }"""
+    script = f"""() => Promise.race([
+      ({script})(), new Promise((resolve) => setTimeout(resolve, {PATIENCE_MS}, "a wait never ended")),
+    ])"""
+    assert page.evaluate(script) == [bundles.START.tolist(), True, 0]
 
 
 def test_it_works_in_a_worker(page, site):

@@ -1,4 +1,4 @@
-"""Headless Chromium, a static server on loopback, and a bundle driven through the player from Python."""
+"""Headless browsers, a static server on loopback, and a bundle driven through the player from Python."""
 
 import base64
 import contextlib
@@ -15,21 +15,53 @@ from playwright.sync_api import sync_playwright
 import rushlight
 from rushlight.plan.bundle import Bundle
 
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _BRIDGE = Path(__file__).with_name("bridge.js")
 # Generous, since a software adapter compiles slowly on a busy machine.
-_PATIENCE_MS = 300_000
+PATIENCE_MS = 300_000
+
+
+def _chromium(playwright):
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    return playwright.chromium.launch(
+        executable_path=_program("chromium", "chromium-browser", "google-chrome"),
+        args=["--enable-unsafe-webgpu", "--disable-quic", *quiet],
+    )
+
+
+def _firefox(playwright):
+    """The system's own Firefox, driven through WebDriver BiDi. Without DNS it reaches only our server."""
+    preferences = {
+        "dom.webgpu.enabled": True,
+        "gfx.webgpu.ignore-blocklist": True,
+        "network.dns.disabled": True,
+        "network.trr.mode": 5,  # No DNS over HTTPS either.
+        "network.captive-portal-service.enabled": False,
+        "network.connectivity-service.enabled": False,
+        "datareporting.healthreport.uploadEnabled": False,
+        "datareporting.policy.dataSubmissionEnabled": False,
+        "toolkit.telemetry.enabled": False,
+        "toolkit.telemetry.unified": False,
+    }
+    return playwright.firefox.launch(
+        channel="moz-firefox",
+        executable_path=_program("firefox-esr", "firefox"),
+        firefox_user_prefs=preferences,
+    )
+
+
+def _program(*names):
+    path = next(filter(None, map(shutil.which, names)), None)
+    assert path, f"these tests need one of {', '.join(names)} on PATH: apt-get install {names[0]}"
+    return path
 
 
 @contextlib.contextmanager
-def chromium(**settings):
-    """A page in a new profile."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert path, "the browser tests need Chromium on PATH: apt-get install chromium"
+def open_page(browser_name):
+    """A page in a new profile of "chromium" or "firefox"."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=["--enable-unsafe-webgpu", *_QUIET])
-        page = browser.new_page(**settings)
-        page.set_default_timeout(_PATIENCE_MS)
+        browser = {"chromium": _chromium, "firefox": _firefox}[browser_name](playwright)
+        page = browser.new_page()
+        page.set_default_timeout(PATIENCE_MS)
         yield page
         browser.close()
 

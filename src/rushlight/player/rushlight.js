@@ -8,6 +8,8 @@ const FORMAT_VERSION = 1;
 const PARALLEL_DOWNLOADS = 3;
 // About a second on a slow GPU, well within the two that the strictest watchdog allows.
 const FLOPS_PER_SUBMISSION = 1e11;
+const POLL_MILLISECONDS = 2;
+const IS_FIREFOX = globalThis.navigator?.userAgent.includes("Firefox/");
 
 export class RushlightError extends Error {
   /** @param {Api.RushlightError["kind"]} kind @param {string} message @param {ErrorOptions} [options] */
@@ -102,12 +104,14 @@ function checkMemory(plan, limit) {
   );
 }
 
-/** WebGPU reports failure on the side and carries on with wrong results. This turns it into rejections. */
+/** After an error WebGPU throws nothing, and carries on with wrong results. This class rejects instead. */
 class Gpu {
   /** Why the device can no longer be used. @type {RushlightError | undefined} */
   #end;
   /** @type {Map<string, GPUBindGroupLayout>} */
   #layouts = new Map();
+  #waiting = 0;
+  #poller = 0;
 
   /** @param {GPUAdapter} adapter @param {Stored.Profile} profile */
   static async open(adapter, profile) {
@@ -151,7 +155,7 @@ class Gpu {
     const [memory, ...others] = reports.map((report) =>
       report.status === "fulfilled" ? report.value : null,
     );
-    // News of a loss can come just after the failure that it caused.
+    // `device.lost` can resolve just after the failure that the loss caused.
     if (outcome.status === "rejected") await new Promise((resolve) => setTimeout(resolve));
     this.checkOpen();
     if (memory) {
@@ -161,6 +165,22 @@ class Gpu {
     if (report) throw deviceError(report);
     if (outcome.status === "rejected") throw deviceError(outcome.reason);
     return outcome.value;
+  }
+
+  /**
+   * Waits for a readback, or for the queue. Firefox notices that the GPU has finished only at the next
+   * submission, or else on a 100 ms timer, so this makes empty submissions meanwhile.
+   * @template T @param {Promise<T>} work
+   */
+  async wait(work) {
+    if (this.#waiting++ === 0 && IS_FIREFOX) {
+      this.#poller = setInterval(() => this.device.queue.submit([]), POLL_MILLISECONDS);
+    }
+    try {
+      return await work;
+    } finally {
+      if (--this.#waiting === 0) clearInterval(this.#poller);
+    }
   }
 
   /** @param {Stored.Shader} shader */
@@ -371,7 +391,7 @@ async function loadPlan(gpu, plan, files, onProgress) {
         for (const { buffer, position, offset, size } of pieces) {
           memory.initialise(buffer, position, new Uint8Array(bytes, offset, size));
         }
-        await gpu.device.queue.onSubmittedWorkDone(); // So that the host never holds the whole model.
+        await gpu.wait(gpu.device.queue.onSubmittedWorkDone()); // So that the host never holds the whole model.
       });
     }
   });
@@ -552,8 +572,8 @@ class Method {
       }
       const { queue } = this.#gpu.device;
       queue.submit([encoder.finish()]);
-      if (!readers.some(Boolean)) await queue.onSubmittedWorkDone();
-      return Promise.all(readers.map((reader) => reader?.() ?? new ArrayBuffer(0)));
+      if (!readers.some(Boolean)) await this.#gpu.wait(queue.onSubmittedWorkDone());
+      return this.#gpu.wait(Promise.all(readers.map((reader) => reader?.() ?? new ArrayBuffer(0))));
     });
 
     const fault = new Int32Array(faults).findIndex(Boolean);
