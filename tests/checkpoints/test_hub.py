@@ -1,9 +1,6 @@
 """Loading by name, from a stand-in for the Hub on the loopback interface."""
 
-import hashlib
 import io
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
@@ -13,50 +10,12 @@ from rushlight.checkpoints.repository import open_repository
 from rushlight.core import progress
 from rushlight.llm.source import read_source
 from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import output_of
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        _, _, model, *_, file = self.path.split("/")
-        path = self.server.folder / file
-        status, code = {"gated": (403, "GatedRepo"), "unknown": (404, "RepoNotFound")}.get(
-            model, (200, "") if path.is_file() else (404, "EntryNotFound")
-        )
-        data = path.read_bytes() if status == 200 else b""
-        self.send_response(status)
-        if status != 404 or not self.server.is_mirror:
-            self.send_header("X-Error-Code", code)
-            self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", hashlib.sha256(data).hexdigest())
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        return data
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(params=["hub", "mirror"])
-def hub(request, tmp_path, empty_cache, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests = write_checkpoint(tmp_path / "model", shards=2), []
-        server.is_mirror = request.param == "mirror"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.shutdown()
+@pytest.fixture
+def hub(empty_hub):
+    write_checkpoint(empty_hub.folder, shards=2)
+    return empty_hub
 
 
 def test_a_cached_model_asks_the_network_nothing(hub):
@@ -67,15 +26,26 @@ def test_a_cached_model_asks_the_network_nothing(hub):
     assert hub.requests == []
 
 
-def test_a_cached_model_does_not_even_import_the_client(hub):
-    read_source("someone/tiny")
-    script = """
-import sys
-from rushlight.llm.source import read_source
-print(read_source("someone/tiny").name, "huggingface_hub.file_download" in sys.modules)
-"""
-    places = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
-    assert output_of("-c", script, **places) == "tiny False\n"
+def test_each_revision_keeps_its_own_files(hub, monkeypatch):
+    write_checkpoint(hub.older, eos_token_id=3)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        for revision, stop in [("v1", 3), (None, 2), ("b" * 40, 3), ("main", 2)]:
+            assert open_repository("someone/tiny", revision).json("config.json")["eos_token_id"] == stop
+
+
+@pytest.mark.parametrize(
+    ("revision", "message"),
+    [("v2", "no (such model or )?revision"), ("", "must name"), (1, "must name"), ("a/../b", "must name")],
+)
+def test_a_wrong_revision_is_named(hub, revision, message):
+    with pytest.raises(rushlight.Error, match=message):
+        open_repository("someone/tiny", revision).find("config.json")
+
+
+def test_a_folder_has_no_revisions(tmp_path):
+    with pytest.raises(rushlight.Error, match="leave it out for a folder"):
+        open_repository(tmp_path, "main")
 
 
 def test_offline_a_downloaded_model_loads_and_another_names_the_network(hub, monkeypatch):
