@@ -37,7 +37,8 @@ def own():
 @pytest.mark.parametrize(
     ("options", "match"),
     [
-        ({"adapter": 0}, "adapter must be a name"),
+        ({"adapter": 0.5}, "adapter must be a name or a number"),
+        ({"adapter": True}, "adapter must be a name or a number"),
         ({"adapter": "abacus"}, "no adapter is named 'abacus'; there is "),
         ({"profile": "quick"}, "profile must be"),
         ({"profile": []}, "profile must be"),
@@ -60,7 +61,6 @@ def test_a_plan_over_the_memory_limit_allocates_nothing(own):
     check(rushlight.load(LAYER, device=own))
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Only there is the machine's memory known.")
 def test_a_software_adapter_is_not_asked_for_more_than_the_machine_has(device):
     if not device._gpu.adapter.is_software:
         pytest.skip("A GPU's driver refuses by itself.")
@@ -90,7 +90,7 @@ def test_a_device_that_fails_to_open_says_so_at_the_first_load(device, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(type(device._gpu.adapter.handle), "request_device_sync", refuse)
-        late = rushlight.Device()
+        late = rushlight.Device(library=device._gpu.adapter.library.name)
         with pytest.raises(rushlight.Error, match="out of GPU memory"):
             rushlight.load(LAYER, device=late)
     with late:

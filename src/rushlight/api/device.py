@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Self
 
 from rushlight.core.errors import InputError
-from rushlight.runtime.adapters import choose_adapter
+from rushlight.runtime.adapters import Adapter, adapter_number, choose_adapter
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.drivers import claim_drivers
 from rushlight.runtime.stats import Stats
@@ -17,25 +18,27 @@ class Device:
     """A GPU, opened through WebGPU. Programs and threads may share one.
 
     Args:
-        adapter: part of an adapter's name, as `rushlight devices` lists them. By default, the best.
+        adapter: its number in `rushlight devices`, or part of its name. By default, the best.
         profile: "native" compiles for the adapter's full limits, "baseline" for what every browser
             grants, and "fast" for that with f16 and subgroups.
         limits: lower limits to compile for, by their WebGPU names.
-        library: "wgpu" or "dawn". By default, Dawn where it is installed and finds a GPU.
-        memory_limit: the most bytes that this device's programs may hold together. On a software adapter
-            the default is the machine's memory.
+        library: "wgpu" or "dawn". By default Dawn, or `wgpu` where Dawn cannot run on a GPU.
+        memory_limit: the most bytes that this device's programs may hold together. By default the
+            adapter's memory, where that can be learned.
     """
 
     def __init__(
         self,
-        adapter: str | None = None,
+        adapter: str | int | None = None,
         *,
         profile: str = "native",
         limits: Mapping[str, int] | None = None,
         library: str | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        for option, name in {"adapter": adapter, "profile": profile, "library": library}.items():
+        if not isinstance(adapter, str | int | None) or isinstance(adapter, bool):
+            raise InputError(f"adapter must be a name or a number, not {adapter!r}")
+        for option, name in {"profile": profile, "library": library}.items():
             if not isinstance(name, str | None):
                 raise InputError(f"{option} must be a name, not {name!r}")
         if not isinstance(limits, Mapping | None):
@@ -43,10 +46,17 @@ class Device:
         if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
         chosen = choose_adapter(adapter, library)
-        self._gpu = Gpu(chosen, chosen.profile(profile, limits or {}), memory_limit)
+        may_switch = chosen.library.name == "dawn" and library is None and adapter_number(adapter) is None
+        self._gpu = Gpu(
+            chosen,
+            partial(Adapter.profile, name=profile, limits=dict(limits or {})),
+            memory_limit,
+            partial(choose_adapter, adapter, "wgpu") if may_switch else None,
+        )
 
     @property
     def name(self) -> str:
+        self._gpu.settle()
         return self._gpu.adapter.name
 
     @property

@@ -1,10 +1,13 @@
-"""Finding the best adapter, and the profile that it can run."""
+"""Finding and choosing adapters, and what each offers: its profile and its memory."""
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import math
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -15,6 +18,9 @@ from rushlight.runtime.native.drivers import loading_drivers
 from rushlight.runtime.native.libraries import Library, has_dawn, library
 
 _KINDS = ["DiscreteGPU", "IntegratedGPU", "Unknown", "CPU"]
+# Vulkan comes before Direct3D, where the libraries have only FXC, a slow compiler with no f16 or subgroups.
+# OpenGL and Direct3D 11 are left out: their compute shaders are too limited.
+_BACKENDS = ["Metal", "Vulkan", "D3D12"]
 _SMALLEST = Profile(binding_bytes=1024, workgroup_bytes=BASELINE.workgroup_bytes, invocations=32, grid=4)
 _LARGEST_BINDING = (1 << 31) - 16  # Kernels index with i32.
 
@@ -39,6 +45,18 @@ class Adapter:
     @property
     def is_software(self) -> bool:
         return self.kind == "CPU"
+
+    @property
+    def memory(self) -> float:
+        """The most bytes that it can hold, or infinity if that is unknown. It errs on the high side."""
+        if self.is_software:  # Its driver grants more than there is, and then the system ends the process.
+            return _host_memory()
+        heaps = self.library.heaps(self.handle)
+        if heaps and self.kind == "IntegratedGPU":
+            # It uses the host's memory, and may list only a small part that the firmware set aside for it.
+            return max(sum(heap.size for heap in heaps), _host_memory())
+        own = sum(heap.size for heap in heaps if heap.is_on_device)
+        return own if own and self.kind == "DiscreteGPU" else math.inf
 
     def profile(self, name: str, limits: Mapping[str, int]) -> Profile:
         """A named profile, within this adapter's limits and the caller's lower ones."""
@@ -76,41 +94,87 @@ class Adapter:
         )
 
 
-def list_adapters(library_name: str) -> list[Adapter]:
-    """A library's adapters, best first. OpenGL is left out: its compute shaders are not reliable."""
+def _host_memory() -> float:
+    if sys.platform == "win32":
+        kibibytes = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
+        return kibibytes.value * 1024 or math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def all_adapters() -> Iterator[Adapter]:
+    """Both libraries' adapters, as `rushlight devices` numbers them: Dawn's GPUs, `wgpu`'s, then the rest.
+
+    `wgpu` is imported only if the caller reads past Dawn's GPUs.
+    """
+    try:
+        through_dawn = _adapters_of("dawn") if has_dawn() else []
+    except DeviceError as error:
+        warn_of_dawn(str(error))
+        through_dawn = []
+    yield from (adapter for adapter in through_dawn if not adapter.is_software)
+    yield from _adapters_of("wgpu")
+    yield from (adapter for adapter in through_dawn if adapter.is_software)
+
+
+def _adapters_of(library_name: str) -> list[Adapter]:
+    """Best first. Identical cards stay in their driver's order."""
+
+    def rank(adapter: Adapter) -> tuple[int, int]:
+        kind = adapter.kind if adapter.kind in _KINDS else "Unknown"
+        return _KINDS.index(kind), _BACKENDS.index(adapter.backend)
+
     with loading_drivers():
         chosen = library(library_name)
-    found = [Adapter(chosen, handle) for handle in chosen.adapters()]
-    usable = [a for a in found if not a.backend.startswith(("OpenGL", "Null"))]
-    return sorted(usable, key=lambda a: _KINDS.index(a.kind if a.kind in _KINDS else "Unknown"))
+    found = (Adapter(chosen, handle) for handle in chosen.adapters())
+    return sorted((adapter for adapter in found if adapter.backend in _BACKENDS), key=rank)
 
 
-def choose_adapter(wanted: str | None, library_name: str | None) -> Adapter:
-    """The best adapter whose name holds `wanted`. Dawn is preferred where it is installed and finds a GPU."""
+def choose_adapter(wanted: str | int | None, library_name: str | None) -> Adapter:
+    """The adapter of a number, or the best whose name holds a text, or the best of all."""
+    if (number := adapter_number(wanted)) is not None:
+        return _numbered(number, library_name)
+    names: dict[str, None] = {}
+    for adapter in all_adapters() if library_name is None else _adapters_of(library_name):
+        if wanted is None and adapter.is_software:
+            _warn("no GPU found; using a software adapter, which is slow")
+        if str(wanted or "").lower() in adapter.name.lower():
+            return adapter
+        names[adapter.name] = None
+    if names:
+        raise DeviceError(f"no adapter is named {wanted!r}; there is {', '.join(names)}")
+    remedy = "update the GPU's driver"
+    if sys.platform == "linux":
+        remedy = "install your GPU's Vulkan driver, or a software one: apt-get install mesa-vulkan-drivers"
+    raise DeviceError(f"no WebGPU adapter was found; {remedy}")
 
-    def matching(adapters: list[Adapter]) -> list[Adapter]:
-        return [a for a in adapters if (wanted or "").lower() in a.name.lower()]
 
-    if library_name is None and has_dawn():
-        for adapter in matching(list_adapters("dawn")):
-            if not adapter.is_software:
-                return adapter
-    adapters = list_adapters(library_name or "wgpu")
-    if not adapters:
-        remedy = "update the GPU's driver"
-        if sys.platform == "linux":
-            remedy = (
-                "install your GPU's Vulkan driver, or a software one: apt-get install mesa-vulkan-drivers"
-            )
-        raise DeviceError(f"no WebGPU adapter was found; {remedy}")
-    if not matching(adapters):
-        raise DeviceError(f"no adapter is named {wanted!r}; there is {', '.join(a.name for a in adapters)}")
-    best = matching(adapters)[0]
-    if best.is_software and wanted is None:
-        _warn_of_software()
-    return best
+def adapter_number(wanted: str | int | None) -> int | None:
+    """The command line gives a number as text, but digits may also be part of a name, as in "4090"."""
+    if not isinstance(wanted, str):
+        return wanted
+    if not wanted.isdecimal() or len(wanted) > 2:
+        return None
+    return int(wanted) if len(wanted) == 1 or int(wanted) < len(list(all_adapters())) else None
+
+
+def _numbered(number: int, library_name: str | None) -> Adapter:
+    adapter = next((found for position, found in enumerate(all_adapters()) if position == number), None)
+    if adapter is None:
+        raise DeviceError(f"there is no adapter {number}; `rushlight devices` lists them by number")
+    if library_name not in (None, adapter.library.name):
+        raise InputError(
+            f'adapter {number} runs through "{adapter.library.name}", not {library_name!r}; leave the '
+            "library out, since `rushlight devices` gives a card a number for each"
+        )
+    return adapter
+
+
+def warn_of_dawn(reason: str) -> None:
+    _warn(f"using wgpu in place of Dawn, and so no tensor cores: {reason}")
 
 
 @cache
-def _warn_of_software() -> None:
-    logging.getLogger("rushlight").warning("rushlight: no GPU found; using a software adapter, which is slow")
+def _warn(message: str) -> None:
+    """Once a process."""
+    logging.getLogger("rushlight").warning("rushlight: %s", message)

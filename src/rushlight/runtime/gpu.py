@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +9,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from rushlight.core.dtypes import Array
-from rushlight.core.errors import DeviceError
+from rushlight.core.errors import DeviceError, Error
 from rushlight.plan.profile import Profile
-from rushlight.runtime.adapters import Adapter
+from rushlight.runtime.adapters import Adapter, warn_of_dawn
 from rushlight.runtime.native.commands import Commands, Copy, Launch, fastest_commands
 from rushlight.runtime.native.drivers import claim_drivers, is_forked
 from rushlight.runtime.native.libraries import MATRIX_FEATURE
@@ -22,25 +20,31 @@ from rushlight.runtime.stats import Stats
 
 T = TypeVar("T")
 
-# Uploads wait in host memory until the next submission, so a large model goes up in instalments.
+# Queued writes stay in host memory until the next submission, so we submit after this many bytes.
 _UPLOAD_BYTES = 64 << 20
 # A sleep overshoots by about 0.1 ms, so short waits spin.
 _SPIN_SECONDS = 0.005
-_MEMORY_REMEDY = "close other programs, or use a smaller model, bound or context"
 
 
 class Gpu:
-    """It opens on a thread of its own, while the caller plans its model. `in_use` waits for that."""
+    """It opens on a thread of its own, while the caller reads its model. `in_use` waits for that.
+
+    `profile_of` gives the profile to compile for. If the adapter fails to open, `fallback` gives another.
+    """
 
     handle: Any = None
     commands: Commands
     pipelines: Pipelines
 
-    def __init__(self, adapter: Adapter, profile: Profile, memory_limit: int | None) -> None:
-        self.adapter = adapter
-        self.profile = profile
-        # A software driver grants more than there is, and then the system ends the process.
-        self.memory_limit = memory_limit or (_host_memory() if adapter.is_software else math.inf)
+    def __init__(
+        self,
+        adapter: Adapter,
+        profile_of: Callable[[Adapter], Profile],
+        memory_limit: int | None,
+        fallback: Callable[[], Adapter] | None = None,
+    ) -> None:
+        self._profile_of, self._given_limit, self._fallback = profile_of, memory_limit, fallback
+        self._use(adapter)
         self.stats = Stats()
         # About a second on a slow GPU, well within the two that the strictest watchdog allows.
         self.flops_per_submission = 10**11
@@ -48,19 +52,51 @@ class Gpu:
         self._lock = adapter.library.device_lock()
         self._abandoned: list[Any] = []
         self._unflushed = 0
-        threading.Thread(target=self._open_early, name="rushlight-device").start()
+        threading.Thread(target=self._try_to_open, name="rushlight-device").start()
 
-    def _open_early(self) -> None:
+    def _use(self, adapter: Adapter) -> None:
+        self._profile = self._profile_of(adapter)
+        self.adapter = adapter
+        self.memory_limit = self._given_limit or adapter.memory
+
+    @property
+    def profile(self) -> Profile:
+        self.settle()
+        return self._profile
+
+    @profile.setter
+    def profile(self, profile: Profile) -> None:
+        self.settle()
+        self._profile = profile
+
+    def settle(self) -> None:
+        """Wait until `adapter` can no longer change to the fallback."""
+        if self._fallback is not None:
+            self._try_to_open()
+
+    def _try_to_open(self) -> None:
         """If this fails, the first use tries again and reports why."""
-        with suppress(DeviceError), self.in_use():
+        with suppress(Error), self.in_use():
             pass
 
     def _open(self) -> None:
+        try:
+            self._request_device()
+        except (self.adapter.library.api.GPUError, RuntimeError) as error:
+            if self._fallback is None:
+                raise
+            warn_of_dawn(f"it could not open {self.adapter.name} ({' '.join(str(error).split())})")
+            self._use(self._fallback())
+            self._fallback = None
+            self._request_device()
+        self._fallback = None
+
+    def _request_device(self) -> None:
         wanted = {
             "timestamp-query": True,
-            "shader-f16": self.profile.f16,
-            self.adapter.library.subgroup_feature: self.profile.subgroups,
-            MATRIX_FEATURE: self.profile.matrix_lanes > 0,
+            "shader-f16": self._profile.f16,
+            self.adapter.library.subgroup_feature: self._profile.subgroups,
+            MATRIX_FEATURE: self._profile.matrix_lanes > 0,
         }
         offered = self.adapter.handle
         features = [name for name, used in wanted.items() if used and name in offered.features]
@@ -94,7 +130,7 @@ class Gpu:
                 raise DeviceError(_explain(error)) from error
 
     def close(self) -> None:
-        if is_forked():  # The lock may be held by a thread that the fork left behind.
+        if is_forked():  # The lock may be held by a thread that exists only in the parent.
             return
         with self._lock:
             if self.handle is not None and not self.closed:
@@ -102,16 +138,22 @@ class Gpu:
             self.closed = True
             self.stats.live_bytes = 0
 
+    @property
+    def room(self) -> float:
+        """The bytes that may still be allocated. Other processes' use of the GPU is not known."""
+        return self.memory_limit - self.stats.live_bytes
+
     def has_room(self, size: int) -> bool:
-        return self.stats.live_bytes + size <= self.memory_limit
+        return size <= self.room
 
     def reserve(self, size: int) -> None:
         """Check a need before any of it is allocated, since some drivers crash rather than refuse."""
         if not self.has_room(size):
+            holder = "memory_limit allows" if self._given_limit else f"{self.adapter.name} has"
             raise DeviceError(
-                f"out of GPU memory: this needs {size / 2**20:.1f} MiB, and the limit of "
-                f"{self.memory_limit / 2**20:.1f} MiB has {self.stats.live_bytes / 2**20:.1f} MiB in use; "
-                f"{_MEMORY_REMEDY}"
+                f"out of GPU memory: this needs {size / 2**20:,.1f} MiB, and there is room for "
+                f"{self.room / 2**20:,.1f} MiB of the {self.memory_limit / 2**20:,.1f} MiB that {holder}; "
+                "use a smaller model, bound or context"
             )
 
     def create_buffer(self, size: int, usage: str) -> Any:
@@ -128,7 +170,10 @@ class Gpu:
                 self.abandon_buffers(buffers)
 
     def abandon_buffers(self, buffers: list[Any]) -> None:
-        """The same for a finaliser, which must not wait: it may run on a thread that the device waits for."""
+        """Free them now if the device is idle, or else at its next use.
+
+        A finaliser must not wait for the lock, whose holder may be waiting for the finaliser's own thread.
+        """
         self._abandoned += buffers
         buffers.clear()
         if not is_forked() and self._lock.acquire(blocking=False):
@@ -173,17 +218,10 @@ class Gpu:
                 time.sleep(min(waited / 200, 0.005))
 
 
-def _host_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):  # Windows has no sysconf.
-        return math.inf
-
-
 def _explain(error: Exception) -> str:
     reason = " ".join(str(error).split())
     if "memory" in reason.lower():
-        return f"out of GPU memory: {reason}; {_MEMORY_REMEDY}"
+        return f"out of GPU memory: {reason}; close other programs, or use a smaller model, bound or context"
     if "lost" in reason.lower():
         return f"the GPU was lost: {reason}; make a new Device and load the model again"
     return f"the GPU failed: {reason}"

@@ -9,7 +9,7 @@ from rushlight.runtime.gpu import Gpu
 
 
 class OwnedBuffers:
-    """They are freed together: by `close`, or when nothing refers to this."""
+    """Buffers that are freed together: by `close`, or when this object is garbage collected."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.closed = False

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from rushlight.runtime.native.libraries import Library
     from rushlight.runtime.stats import Stats
 
-# More take longer to start than they save, once the driver has the shaders cached.
+# Threads. Once the driver has cached the shaders, more of them take longer to start than they save.
 _COMPILERS = 8
 
 
 class Pipelines:
-    """Programs on one device share them. The caller holds the device."""
+    """A cache of pipelines that a device's programs share. Call it inside `Gpu.in_use`."""
 
     def __init__(self, library: Library, device: Any, stats: Stats) -> None:
         self._library = library
@@ -62,7 +62,7 @@ class Pipelines:
         return self._layouts[writes]
 
     def _compile(self, shader: Shader, layout: Any) -> Any:
-        """Not the asynchronous call: Dawn takes three times as long over it, and wgpu has none."""
+        """It blocks, since the asynchronous call takes Dawn three times as long, and wgpu has none."""
         if (known := self._compiled.get(shader)) is not None:
             return known
         source = self._library.dialect(shader.source)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rushlight.core.errors import DeviceError
 from rushlight.runtime.executor import Pending
+from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Launch
 
 _MOST_PASSES = 2048  # A query set holds 4,096 timestamps.
@@ -36,14 +36,16 @@ def time_call(call: Pending, repeats: int = 5) -> list[Timing]:
     registers, dispatches = call.registers, [call.method.dispatches[i] for i, _ in recording.chosen]
     launches = [launch for submission in recording.submissions for launch in submission]
     with executable.in_use():
-        runs = [_measure(executable.gpu.handle, launches) for _ in range(repeats)]
+        runs = [_measure(executable.gpu, launches) for _ in range(repeats)]
     return [
         Timing(ran.kernel, ran.route, d.shader, float(seconds), registers[d.flops], registers[d.traffic])
         for ran, d, seconds in zip(call.run.dispatches, dispatches, np.median(runs, axis=0), strict=True)
     ]
 
 
-def _measure(device: Any, launches: Sequence[Launch]) -> list[float]:
+def _measure(gpu: Gpu, launches: Sequence[Launch]) -> list[float]:
+    device = gpu.handle
+    tick = gpu.adapter.library.timestamp_period(device) * 1e-9
     seconds: list[float] = []
     for first in range(0, len(launches), _MOST_PASSES):
         batch = launches[first : first + _MOST_PASSES]
@@ -59,7 +61,7 @@ def _measure(device: Any, launches: Sequence[Launch]) -> list[float]:
             compute.end()
         encoder.resolve_query_set(queries, 0, 2 * len(batch), stamps, 0)
         device.queue.submit([encoder.finish()])
-        nanoseconds = np.frombuffer(device.queue.read_buffer(stamps), np.int64)
-        seconds += list(np.maximum(nanoseconds[1::2] - nanoseconds[0::2], 0) * 1e-9)
+        ticks = np.frombuffer(device.queue.read_buffer(stamps), np.int64)
+        seconds += list(np.maximum(ticks[1::2] - ticks[0::2], 0) * tick)
         stamps.destroy()
     return seconds

@@ -1,4 +1,4 @@
-"""Moving much data to the device: through a few mapped buffers, which are used again and again."""
+"""Large uploads, which go through a few mapped staging buffers that are reused."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Write(NamedTuple):
 
 
 def batches(contents: Iterable[tuple[Any, Sequence[Array]]]) -> Iterator[list[Write]]:
-    """Buffers with the pieces that fill them, cut into a slice for each thread and a batch a submission."""
+    """Cut each buffer's data into slices that one thread copies, in batches that fit a staging buffer."""
     batch: list[Write] = []
     used = 0
     for buffer, pieces in contents:
@@ -65,7 +65,7 @@ class Uploader:
             for buffer, offset, data in batch:
                 gpu.upload(buffer, data, offset)
             return
-        # If Ctrl-C cuts this short, the buffer may be left mapped, and so must not rejoin the ring.
+        # If Ctrl-C cuts this short, the buffer may be left mapped, and so it is not put back.
         staging, places = self._ring.popleft(), list(accumulate(map(_room, batch[:-1]), initial=0))
         fill = gpu.wait(gpu.commands.map_to_write(staging))
         list(self._spread(fill, places, [write.data for write in batch]))

@@ -23,7 +23,7 @@ _stderr_lock = threading.Lock()
 
 @contextlib.contextmanager
 def loading_drivers() -> Iterator[None]:
-    """Load them while the block runs: that takes about as long as importing a WebGPU library."""
+    """Load the drivers on a thread while the block imports a WebGPU library, which takes about as long."""
     claim_drivers()
     with Workers(1, "drivers") as pool:
         pool.submit(_load_vulkan_drivers)  # Where this fails, the library finds its drivers by itself.
@@ -32,7 +32,7 @@ def loading_drivers() -> Iterator[None]:
 
 @cache
 def _load_vulkan_drivers() -> None:
-    """Linux's loader keeps the drivers that it had to load to answer this."""
+    """To list the extensions, Vulkan's loader on Linux loads every driver, and it keeps them loaded."""
     if sys.platform == "linux":
         loader, count = ctypes.CDLL("libvulkan.so.1"), ctypes.c_uint32()
         with quiet_drivers():
@@ -52,7 +52,7 @@ def is_forked() -> bool:
 
 
 def _disown_inherited_objects() -> None:
-    """A release waits for the driver's threads, which a fork leaves behind, so a child would hang."""
+    """Freeing a WebGPU object waits for the driver's threads. A forked child has none, and would hang."""
     for name in ("wgpu", "wgpudawn"):
         if is_forked() and (api := sys.modules.get(name)):
             api.GPUObjectBase.__del__ = api.GPUAdapter.__del__ = lambda _: None

@@ -8,10 +8,11 @@ import importlib.util
 import re
 import threading
 from collections import UserList
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rushlight.core.errors import DeviceError, InputError
 from rushlight.runtime.native.drivers import claim_drivers, quiet_drivers
@@ -23,6 +24,11 @@ _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan
 _SUBGROUP_DIRECTIVES = re.compile(r"enable subgroups;|diagnostic\(off, subgroup_uniformity\);")
 
 _dawn_lock = threading.RLock()
+
+
+class Heap(NamedTuple):
+    size: int
+    is_on_device: bool
 
 
 @dataclass(frozen=True)
@@ -44,15 +50,28 @@ class Library:
         """The side of the f16 matrices that a subgroup multiplies into f32, and its fixed width; or zeros."""
         if not {MATRIX_FEATURE, "shader-f16"} <= set(adapter.features):
             return 0, 0
-        configs = self.part("extras").get_adapter_properties(adapter).get("subgroup_matrix_configs", [])
         usable = [
             (int(config["m"]), int(config["min_subgroup_size"]))
-            for config in configs
+            for config in self._properties(adapter).get("subgroup_matrix_configs", [])
             if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
             and config["m"] == config["n"] == config["k"] in (8, 16)
             and config["min_subgroup_size"] == config["max_subgroup_size"]
         ]
         return max(usable, default=(0, 0))
+
+    def heaps(self, adapter: Any) -> list[Heap]:
+        """The adapter's memory heaps. Only Dawn tells them."""
+        listed = self._properties(adapter).get("memory_heaps", [])
+        return [Heap(heap["size"], "device-local" in heap["properties"]) for heap in listed]
+
+    def _properties(self, adapter: Any) -> dict[str, Any]:
+        return dict(self.part("extras").get_adapter_properties(adapter)) if self.name == "dawn" else {}
+
+    def timestamp_period(self, device: Any) -> float:
+        """The nanoseconds in a timestamp's unit. Dawn converts them, but `wgpu` gives the GPU's own ticks."""
+        if self.name == "dawn":
+            return 1.0
+        return float(self.part("_ffi").lib.wgpuQueueGetTimestampPeriod(device.queue._internal))
 
     def device_lock(self) -> threading.RLock:
         """Dawn polls all of its devices at once, so they share a lock."""
@@ -60,11 +79,14 @@ class Library:
 
     def adapters(self) -> list[Any]:
         claim_drivers()
-        with self.device_lock(), quiet_drivers():
-            if self.name == "wgpu":
-                # This spares starting OpenGL. It fails if the library has been started already.
-                with contextlib.suppress(RuntimeError):
-                    self.part("extras").set_instance_extras(backends=["Primary"])
+        with self.device_lock(), quiet_drivers(), _starting(self.name):
+            if self.name == "dawn":
+                # The public call gives only the first of several identical cards.
+                return list(self.api.gpu._enumerate_all_adapters())
+            # This skips OpenGL, and lets Direct3D use DXC where Windows finds dxcompiler.dll, or else FXC.
+            # If the host program has started `wgpu` already, its settings stand.
+            with contextlib.suppress(RuntimeError):
+                self.part("extras").set_instance_extras(backends=["Primary"], dx12_compiler="undefined")
             return list(self.api.gpu.enumerate_adapters_sync())
 
 
@@ -74,17 +96,34 @@ def has_dawn() -> bool:
 
 @cache
 def library(name: str) -> Library:
-    if name == "wgpu":
-        import wgpu.backends.wgpu_native
-
-        return Library(name, wgpu, "wgpu.backends.wgpu_native", "subgroup")
-    if name != "dawn":
+    if name not in ("wgpu", "dawn"):
         raise InputError(f'library must be "wgpu" or "dawn", not {name!r}')
-    if not has_dawn():
-        raise DeviceError("Dawn is not installed; install Rushlight with its [dawn] extra")
+    if name == "dawn" and not has_dawn():
+        raise DeviceError('Dawn is not installed; install the [dawn] extra, or use the library "wgpu"')
+    with _starting(name):
+        return _import_dawn() if name == "dawn" else _import_wgpu()
+
+
+@contextlib.contextmanager
+def _starting(name: str) -> Iterator[None]:
+    """A compiled library can fail in many ways, such as a missing DLL or a wheel that does not suit."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise DeviceError(f'the WebGPU library "{name}" failed to start ({reason}); reinstall it') from error
+
+
+def _import_wgpu() -> Library:
+    import wgpu.backends.wgpu_native
+
+    return Library("wgpu", wgpu, "wgpu.backends.wgpu_native", "subgroup")
+
+
+def _import_dawn() -> Library:
     import wgpudawn
 
-    dawn = Library(name, wgpudawn, "wgpudawn.backends.dawn", "subgroups", (_THREAD_SAFETY,))
+    dawn = Library("dawn", wgpudawn, "wgpudawn.backends.dawn", "subgroups", (_THREAD_SAFETY,))
     _keep_errors_by_thread(dawn.part("_api"))
     # If the host program has started Dawn already, its settings stand and we do without tensor cores.
     with contextlib.suppress(RuntimeError):
@@ -99,6 +138,6 @@ class _ThreadsOwnList(threading.local, UserList[Any]):
 
 
 def _keep_errors_by_thread(api: ModuleType) -> None:
-    """`wgpudawn` has one list of errors, so one call could raise another thread's, which would then pass."""
+    """`wgpudawn` has one list of errors, so a call could take and raise another thread's error."""
     api.error_handler.pending = _ThreadsOwnList()
-    api.libf.__init__(api.lib, api.error_handler)  # Its functions hold on to the list.
+    api.libf.__init__(api.lib, api.error_handler)  # Its functions refer to the old list.
