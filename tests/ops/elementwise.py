@@ -71,6 +71,14 @@ def functions():
     )
     yield Case("rotary_angles", each("sin cos"), [uniform(4096, low=-1e5, high=1e5)], atol=3e-7, rtol=0)
 
+    def foldable(x, keep):
+        zeros = [x * 0.0, x * -0.0, x * keep, x * torch.where(keep, 1.0, 0.0), x * F.pad(x[:1], (0, 5))]
+        return zeros, [1 / zero for zero in zeros], x - x, x / 0.0, 1 / (x + 0.0), x.argmax(), x[:5].argmin()
+
+    inputs = [values([1.0, -2.0, -0.0, INF, -INF, NAN]), np.zeros(6, bool)]
+    for via in ("vulkan", "compile"):
+        yield Case(f"what_fast_math_would_fold_{via}", foldable, inputs, via=via)
+
 
 @suite()
 def activations():

@@ -186,6 +186,13 @@ def assignments():
         columns = Dim("columns", min=5, max=9)
         yield Case(via, assign, [randn(3, columns), randn(columns)], via=via)
 
+    yield Case(
+        "as_strided_scatter",
+        lambda x, y: x.as_strided_scatter(y, (2, 3), (1, 3), 2),
+        [randn(3, 4), randn(2, 3)],
+        via="compile",
+    )
+
 
 @suite()
 def scalars():

@@ -29,6 +29,16 @@ def pooling():
         via="compile",
     )
     yield Case(
+        "windows_larger_than_the_input",
+        lambda x: {
+            "whole": functional.avg_pool2d(x, 40000, ceil_mode=True),
+            "padded": functional.avg_pool2d(x, 20, 9, 6, ceil_mode=True),
+            "max": functional.max_pool2d(x, 9, 9, 4, dilation=2, ceil_mode=True, return_indices=True),
+        },
+        [randn(2, 3, 7, 11)],
+        via="compile",
+    )
+    yield Case(
         "three_axes",
         lambda x: {
             "max": functional.max_pool3d(x, (2, 1, 3), padding=(1, 0, 1), return_indices=True),

@@ -36,6 +36,12 @@ def resampling():
         via="compile",
     )
     yield Case(
+        "factors_that_keep_or_double_an_axis",
+        lambda x: [interpolate(x, scale_factor=(factor, 2.0)) for factor in (1.2, 2.2)],
+        [randn(1, 1, 4, Dim("columns", min=2, max=63))],
+        calls=[Call(columns=columns) for columns in (3, 60, 62, 63)],  # PyTorch changes kernel on the way.
+    )
+    yield Case(
         "antialiased",
         lambda x: [interpolate(x, (4, 7), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")],
         [randn(1, 2, 13, 5)],

@@ -57,6 +57,12 @@ def _checked_index(position: Array, size: Array) -> Array:
     return position
 
 
+def _asserted(holds: Array) -> Array:
+    if not holds.all():
+        raise InputError("the inputs break one of the model's assertions")
+    return holds
+
+
 def _family(
     typing: Typing, categories: range, functions: dict[str, Callable[..., Array]]
 ) -> dict[str, ScalarOp]:
@@ -104,6 +110,7 @@ SCALAR_OPS = {
             "checked_index": _checked_index,
         },
     ),
+    "asserted": ScalarOp(Typing.SAME, _asserted, range(1)),
     **_family(
         Typing.FLOAT,
         _ANY,

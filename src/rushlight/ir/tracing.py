@@ -15,9 +15,10 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error, ShapeError, UnsupportedError
 from rushlight.core.expr import Size, Symbol
 from rushlight.ir.graph import Graph, Guard, Source, Value
-from rushlight.ir.leaves import Constant, Fill, Input
+from rushlight.ir.leaves import Constant, Fill, Input, State
 
 LARGEST_HOST_INTEGER = 1 << 30
+SIZE_FROM_DATA = "a size or position depends on a computed tensor; pass it as an integer input instead"
 
 # An early restart is cheap, but hundreds are not. After this many, a trace finds all that it can first.
 _PROMPT_RESTARTS = 8
@@ -39,6 +40,8 @@ class Trace:
         self._inputs: list[Value] = []
         self._sources: dict[Symbol, Source] = {}
         self._guards: dict[Guard, None] = {}
+        self.assertions: Value | None = None
+        """A 0-d bool whose computation makes the model's assertions about data, if it has any."""
 
     def input(self, shape: Sequence[Size], dtype: DType) -> Value:
         """The next input. An axis that is a new symbol defines it."""
@@ -53,14 +56,11 @@ class Trace:
     def element(self, value: Value, position: int) -> Size:
         """An integer that the host reads from an input, such as a position in a cache."""
         if not isinstance(value.op, Input) or value.dtype.is_float:
-            raise UnsupportedError(
-                "a size or position depends on a computed tensor; pass it as an integer input instead"
-            )
+            raise UnsupportedError(SIZE_FROM_DATA)
         self.guard(position + 1, value.numel, f"input {value.op.position} is too short")
-        size = expr.symbol(f"in{value.op.position}_at{position}", 0, LARGEST_HOST_INTEGER)
-        [symbol] = expr.symbols(size)
-        self._sources[symbol] = Source(value.op.position, element=position)
-        return size
+        symbol, source = element_symbol(value.op.position, position)
+        self._sources[symbol] = source
+        return expr.symbol(symbol.name, *symbol.bounds)
 
     def guard(self, left: Size, right: Size, message: str) -> None:
         if expr.provably_le(right + 1, left):
@@ -107,8 +107,11 @@ class Trace:
                 )
         # Guards with a message of their own come first, since a full cache also makes sizes disagree.
         guards = sorted(self._guards, key=lambda guard: _MISMATCH in guard.message)
+        updates = dict(updates or {})
+        if self.assertions is not None:  # As state, it is computed whichever outputs a call asks for.
+            updates[State("the model's assertions", (), DType.BOOL)()] = self.assertions
         graph = Graph(
-            tuple(self._inputs), tuple(outputs), updates or {}, self._sources, tuple(guards), literals or {}
+            tuple(self._inputs), tuple(outputs), updates, self._sources, tuple(guards), literals or {}
         )
         if any(
             node.outputs[0].dtype is DType.F64 and not isinstance(node.op, Constant | Fill)
@@ -148,8 +151,18 @@ def _active() -> Trace:
     return _current.get(None) or Trace({})
 
 
+def element_symbol(number: int, position: int) -> tuple[Symbol, Source]:
+    return Symbol(f"in{number}_at{position}", 0, LARGEST_HOST_INTEGER), Source(number, element=position)
+
+
 def host_element(value: Value, position: int) -> Size:
     return _current.get().element(value, position)
+
+
+def require_true(condition: Value) -> None:
+    """Have the device fail a call in which a 0-d bool is false."""
+    current, asserted = _current.get(), Value.apply("asserted", condition)
+    current.assertions = asserted if current.assertions is None else current.assertions & asserted
 
 
 def require_le(left: Size, right: Size, message: str) -> None:

@@ -8,7 +8,7 @@
 // The same bits, but no compiler can tell. Under fast math, as on Metal, one that can see an infinity, a NaN
 // or a test for them may drop the code around it. `sizes[0].x` is a size or a position, so it is never negative.
 fn opaque(bits: u32) -> u32 {
-  return bits ^ bitcast<u32>(min(sizes[0].x, 0));
+  return bits + bitcast<u32>(min(sizes[0].x, 0));
 }
 
 fn from_bits(bits: u32) -> f32 {
@@ -75,9 +75,9 @@ fn float_div(a: f32, b: f32) -> f32 {
   return select(snapped, nan(), is_nan(b) | (alike & (is_zero(b) | is_inf(b))));
 }
 
-// For a product with a constant zero, which a compiler may fold to 0 whatever the other factor is.
-fn strict_product(a: f32, b: f32) -> f32 {
-  return select(nan(), a * b, is_finite(a) & is_finite(b));
+// The same number, of which a compiler knows nothing.
+fn opaque_float(x: f32) -> f32 {
+  return from_bits(bitcast<u32>(x));
 }
 
 // An integer that orders as PyTorch sorts floats: zeros are equal, and NaN is the greatest.
@@ -355,6 +355,11 @@ fn checked_index(position: i32, size: i32) -> i32 {
   let within = u32(position) < u32(size);
   if (!within) { raise_index(); }
   return select(0, position, within);
+}
+
+fn asserted(holds: bool) -> bool {
+  if (!holds) { raise_assertion(); }
+  return holds;
 }
 
 fn silu4(x: vec4f) -> vec4f {

@@ -15,6 +15,7 @@ from rushlight.ir.graph import Node, Number, Value
 from rushlight.ir.leaves import as_number
 from rushlight.ir.movement import Take
 from rushlight.ir.scalar_ops import ROUNDINGS, SCALAR_OPS
+from rushlight.ir.views import layout
 from rushlight.kernels.prelude import raises_fault
 
 _ORDERINGS = ("eq", "ne", "lt", "le", "minimum", "maximum")
@@ -74,6 +75,7 @@ _BOOL = {
     **dict.fromkeys(("or", "add", "maximum"), "{0} | {1}"),
     "xor": "{0} != {1}",
     "not": "!{0}",
+    "asserted": "asserted({0})",
     "lt": "!{0} & {1}",
     "le": "!{0} | {1}",
 }
@@ -119,7 +121,7 @@ def cast(source: DType, target: DType) -> str:
 
 @cache
 def operation(name: str, operand: DType, result: DType) -> str:
-    """A format string for a scalar op. Its arguments must be names, since it may repeat them."""
+    """A format string for a scalar op. Its arguments must be names or calls, since it may repeat them."""
     if name == "cast":
         return cast(operand, result)
     if name == "where":
@@ -137,9 +139,26 @@ def apply(node: Node, element: Callable[[Value], str]) -> str:
     numbers = [as_number(x) for x in node.inputs]
     if operand is DType.I64 and op.name in _ORDERINGS and not all(fits_device(n or 0) for n in numbers):
         return _against_limit(op.name, node.inputs, element)
-    if op.name == "mul" and operand.is_float and 0 in numbers:
-        return "strict_product({}, {})".format(*map(element, node.inputs))
-    return operation(op.name, operand, op.dtype).format(*map(element, node.inputs))
+    names = [element(x) for x in node.inputs]
+    if operand.is_float and op.name in ("add", "sub", "mul", "div"):
+        names = [
+            f"opaque_float({name})" if _invites_folding(op.name, node.inputs, position) else name
+            for position, name in enumerate(names)
+        ]
+    return operation(op.name, operand, op.dtype).format(*names)
+
+
+def _invites_folding(name: str, operands: Sequence[Value], position: int) -> bool:
+    """Whether a compiler that assumes finite numbers might drop the arithmetic, seeing this operand.
+
+    It takes `x * 0` and `x - x` for 0, and finds zeros in a choice, a cast of a bool or padding too.
+    """
+    x = layout(operands[position])[0]
+    if (number := as_number(x)) is not None:
+        return number == 0
+    if name in ("mul", "div"):
+        return x.op.inlines
+    return name == "sub" and position == 1 and operands[0] is operands[1]
 
 
 def _against_limit(name: str, operands: Sequence[Value], element: Callable[[Value], str]) -> str:

@@ -46,13 +46,18 @@ def _binary(name: str) -> Callable[..., Value]:
 
 for _name in ("mul", "div", "fmod", "remainder"):
     lowers(f"aten.{_name}.Tensor", f"aten.{_name}.Scalar")(_binary(_name))
+lowers("aten.remainder.Scalar_Tensor")(_binary("remainder"))
 for _name in ("minimum", "maximum", "floor_divide", "atan2"):
     lowers(f"aten.{_name}")(_binary(_name))
 for _name in ("and", "or", "xor"):
-    lowers(f"aten.bitwise_{_name}.Tensor", f"aten.bitwise_{_name}.Scalar")(_binary(_name))
+    lowers(*(f"aten.bitwise_{_name}.{form}" for form in ("Tensor", "Scalar", "Scalar_Tensor")))(
+        _binary(_name)
+    )
 for _name in ("left", "right"):
     _shift = _binary(f"shift_{_name}")
-    lowers(f"aten.bitwise_{_name}_shift.Tensor", f"aten.bitwise_{_name}_shift.Tensor_Scalar")(_shift)
+    lowers(*(f"aten.bitwise_{_name}_shift.{form}" for form in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")))(
+        _shift
+    )
     lowers(f"aten.__{_name[0]}shift__.Tensor", f"aten.__{_name[0]}shift__.Scalar")(_shift)
 lowers("aten.copysign.Tensor", "aten.copysign.Scalar")(_binary("copy_sign"))
 

@@ -93,8 +93,18 @@ def _sliding(
     return [a._replace(after=expr.minimum(a.after + a.stride - 1, a.span - 1)) for a in axes]
 
 
+def _pooled_windows(x: Value, axes: Sequence[Slide], filler: Number) -> Value:
+    """A window may be far larger than the input. Taps that only ever see padding are left out."""
+    trimmed = []
+    for axis, size in zip(axes, x.shape[leading_axes(x, len(axes)) :], strict=True):
+        reaching = expr.ceildiv(expr.upper(axis.before + size), axis.dilation)
+        taps = expr.minimum(axis.taps, expr.maximum(reaching, 1))
+        trimmed.append(axis._replace(taps=taps, after=axis.after - (axis.taps - taps) * axis.dilation))
+    return windows(x, trimmed, filler)
+
+
 def _max_pool(x: Value, axes: Sequence[Slide]) -> list[Value]:
-    largest, taps = _largest(windows(x, axes, _lowest(x.dtype)), len(axes))
+    largest, taps = _largest(_pooled_windows(x, axes, _lowest(x.dtype)), len(axes))
     coordinates = []
     for at, (axis, tap) in enumerate(zip(axes, taps, strict=True), x.rank - len(axes)):
         place = _starts(largest, at, axis) + tap * axis.dilation
@@ -106,7 +116,7 @@ def _max_pool(x: Value, axes: Sequence[Slide]) -> list[Value]:
 def _avg_pool(x: Value, axes: Sequence[Slide], count_padding: bool, divisor: int | None) -> Value:
     lead = leading_axes(x, len(axes))
     wide = ir.widen(x) if x.dtype.is_float else x
-    total = ir.reduce("sum", windows(wide, axes), range(lead, x.rank))
+    total = ir.reduce("sum", _pooled_windows(wide, axes, 0), range(lead, x.rank))
     count: Value | Size = 1
     for at, axis in enumerate(axes, lead):
         counted = axis.before if count_padding else 0

@@ -17,6 +17,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error, UnsupportedError
 from rushlight.core.expr import Expr
 from rushlight.ir import Operand, Value, cast
+from rushlight.ir.tracing import SIZE_FROM_DATA
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -66,6 +67,9 @@ def _coerced(argument: Any, annotation: str) -> Any:
     """A damaged file can pass anything, and Python would multiply a string or a list as if it were a size."""
     if isinstance(argument, str) and not annotation.startswith(("str", "object")):
         raise TypeError(f"{argument!r} is text")
+    items = argument if isinstance(argument, list | tuple) else [argument]
+    if "Size" in annotation and any(isinstance(x, Value) and x.dtype.is_integer for x in items):
+        raise UnsupportedError(SIZE_FROM_DATA)
     if isinstance(argument, list | tuple):
         kinds = next((kinds for name, kinds in _LIST_ITEMS.items() if name in annotation), None)
         argument = list(map(whole_if_possible, argument)) if kinds is _INTEGER else argument

@@ -23,6 +23,8 @@ from rushlight.ops.windows import along, gathered
 # ATen's numbers for what lies beyond an image. 1 repeats the border.
 _ZEROS, _REFLECTION = 0, 2
 _LONGEST_CHECKED_AXIS = 1 << 22
+# Up to this height plus width, PyTorch's `nearest` ignores a factor that keeps or doubles an axis's length.
+_SMALL_IMAGE = 128
 
 
 class Filter(NamedTuple):
@@ -196,7 +198,15 @@ def _nearest(x: Value, resizes: Sequence[Resize], offset: float) -> Value:
         spread = along(x, [0, 1, *range(2, 2 + len(split), 2)], 2 + len(split))
         shape = (*x.shape[:2], *(r.new for r in resizes))
         return ir.reshape(ir.broadcast_to(spread, (*x.shape[:2], *split)), shape)
-    return gathered(x, [along(_inside(_places(r, offset), r.old), [r.axis], x.rank) for r in resizes])
+    sources = [_inside(_places(r, offset), r.old) for r in resizes]
+    if offset == 0 and len(resizes) == 2:
+        is_small = ir.apply("le", resizes[0].new + resizes[1].new, _SMALL_IMAGE)
+        for axis, r in enumerate(resizes):
+            if r.factor and r.factor % 1:
+                kept, doubled = (is_small & ir.apply("eq", r.new, n * r.old) for n in (1, 2))
+                places = ir.iota(r.new)
+                sources[axis] = ir.where(kept, places, ir.where(doubled, places // 2, sources[axis]))
+    return gathered(x, [along(source, [r.axis], x.rank) for source, r in zip(sources, resizes, strict=True)])
 
 
 def _interpolate(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer: Filter) -> Value:

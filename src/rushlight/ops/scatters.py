@@ -8,7 +8,7 @@ from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import ShapeError
-from rushlight.core.expr import Shape
+from rushlight.core.expr import Shape, Size
 from rushlight.ir import Operand, Value
 from rushlight.ir.leaves import is_empty
 from rushlight.ir.movement import places_along
@@ -16,7 +16,7 @@ from rushlight.ir.views import around
 from rushlight.ops.indexing import is_mask, select
 from rushlight.ops.ordering import searchsorted
 from rushlight.ops.registry import lowers
-from rushlight.ops.shapes import diagonal
+from rushlight.ops.shapes import as_strided, diagonal
 from rushlight.ops.updates import assigned
 
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -67,8 +67,14 @@ def scatter_reduce(
 
 @lowers("aten.diagonal_scatter")
 def diagonal_scatter(x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
-    places = diagonal(ir.reshape(ir.iota(x.numel), x.shape), offset, dim1, dim2)
-    return ir.scatter(x, (1, x.numel, 1), places, assigned(source, places.shape, x.dtype))
+    return _put(x, diagonal(ir.reshape(ir.iota(x.numel), x.shape), offset, dim1, dim2), source)
+
+
+@lowers("aten.as_strided_scatter")
+def as_strided_scatter(
+    x: Value, source: Value, size: Sequence[Size], stride: Sequence[Size], offset: Size | None = None
+) -> Value:
+    return _put(x, as_strided(ir.iota(x.numel), size, stride, offset), source)
 
 
 @lowers("aten.masked_scatter")
@@ -111,6 +117,11 @@ def embedding_bag(
     empty = ir.full((bags + 1, width), 0, DType.F32)
     filled = _reduce_into(empty, (1, bags + 1, width), bag, rows, _BAG_MODES[mode], include_self=False)
     return [ir.narrow(filled, 0, 0, bags), *[ir.full((0,), 0, DType.I64)] * 3]
+
+
+def _put(x: Value, places: Value, source: Value) -> Value:
+    """`x` with `source` stored at row-major positions."""
+    return ir.scatter(x, (1, x.numel, 1), places, assigned(source, places.shape, x.dtype))
 
 
 def _reduce_into(

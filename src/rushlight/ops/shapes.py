@@ -17,6 +17,10 @@ from rushlight.ops.registry import lowers
 # Each part of a split is a value of the graph, and a small file can declare an axis of any size.
 _MOST_PARTS = 1 << 14
 _TOO_MANY_PARTS = "it makes {left} parts, and the limit is {right}"
+_SQUEEZED = (
+    "the model squeezes a dynamic axis ({}) that this call makes 1, which would change a tensor's rank; "
+    "name the axes to drop, as in x.squeeze(-1)"
+)
 
 
 @lowers(
@@ -57,8 +61,11 @@ def unsqueeze(x: Value, dim: int) -> Value:
 
 @lowers("aten.squeeze_copy.dim", "aten.squeeze_copy.dims")
 def squeeze(x: Value, dims: int | Sequence[int]) -> Value:
-    """A dynamic axis stays, even in a call that makes it 1: the export fixed the result's rank."""
+    """The export fixed the result's rank, so a dynamic axis stays, and a call may not make it 1."""
     axes = {ir.axis_of(x, dim) for dim in (dims if isinstance(dims, Sequence) else [int(dims)])}
+    for axis, size in enumerate(x.shape):
+        if axis in axes and expr.upper(size) > 1:
+            ir.require_le(1, expr.maximum(size - 1, 1 - size), _SQUEEZED.format(axis))
     return ir.reshape(x, [s for axis, s in enumerate(x.shape) if axis not in axes or expr.upper(s) != 1])
 
 

@@ -1,7 +1,8 @@
 """Ops on sizes and other scalars. None of them runs a kernel.
 
 An integer is a `Size`, and a truth value is one that is 0 or 1. A float that depends on sizes is a 0-d
-tensor, which is turned back into a ratio of sizes where it is rounded.
+tensor, which is turned back into a ratio of sizes where it is rounded. So is any number that is read from a
+computed tensor: it can be an operand, but no size.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from typing import Any
 
 from rushlight import ir
 from rushlight.core import expr
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Expr, Size
 from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.elementwise import Map, is_map
-from rushlight.ir.leaves import Fill
+from rushlight.ir.leaves import Fill, Input
+from rushlight.ir.tracing import require_true
 from rushlight.ir.views import layout
 from rushlight.ops.registry import lowers, whole_if_possible
 
@@ -40,8 +43,9 @@ def item(x: Value) -> Operand:
     if x.dtype.is_float:
         return ir.widen(ir.reshape(x, ()))
     base, view = layout(x)
+    on_device = ir.cast(ir.reshape(x, ()), DType.I64)
     if not isinstance(view.offset, int):
-        raise UnsupportedError("a size or position is read from a place that depends on a dynamic shape")
+        return on_device
     if isinstance(base.op, Fill):
         return base.op.value
     if isinstance(base.op, Constant):
@@ -49,7 +53,7 @@ def item(x: Value) -> Operand:
     if is_map(base, "cast") and base.inputs[0].dtype.is_integer and base.dtype.bits >= 32:
         [source] = base.inputs
         return item(ir.select(ir.reshape(source, [source.numel]), 0, view.offset))
-    return ir.host_element(base, view.offset)
+    return ir.host_element(base, view.offset) if isinstance(base.op, Input) else on_device
 
 
 def _compute(name: str, on_sizes: Callable[[Any, Any], Any], a: Operand, b: Operand) -> Operand:
@@ -57,7 +61,12 @@ def _compute(name: str, on_sizes: Callable[[Any, Any], Any], a: Operand, b: Oper
     if all(isinstance(x, int | Expr) for x in operands) or all(isinstance(x, int | float) for x in operands):
         result: Operand = on_sizes(*operands)
         return result
-    return ir.apply(name, *map(ir.widen, operands))
+    return ir.apply(name, *_on_device(a, b))
+
+
+def _on_device(*operands: Operand) -> list[Value]:
+    dtype = DType.F32 if ir.result_type(*operands).is_float else DType.I64
+    return [ir.cast(x, dtype) for x in operands]
 
 
 @lowers("add", "executorch_prim.add.Scalar")
@@ -142,43 +151,55 @@ def round_to_even(a: Operand) -> Size:
 
 
 @lowers("executorch_prim.le.Scalar")
-def le(a: Size, b: Size) -> Size:
-    return expr.minimum(expr.maximum(b - a + 1, 0), 1)
+def le(a: Operand, b: Operand) -> Operand:
+    return _compare("le", a, b)
 
 
 @lowers("executorch_prim.lt.Scalar")
-def lt(a: Size, b: Size) -> Size:
-    return le(a + 1, b)
+def lt(a: Operand, b: Operand) -> Operand:
+    return _compare("lt", a, b)
+
+
+def _compare(name: str, a: Operand, b: Operand) -> Operand:
+    a, b = whole_if_possible(a), whole_if_possible(b)
+    if isinstance(a, int | Expr) and isinstance(b, int | Expr):
+        return expr.minimum(expr.maximum(b - a + int(name == "le"), 0), 1)
+    return ir.cast(ir.apply(name, *_on_device(a, b)), DType.I64)
 
 
 @lowers("executorch_prim.ge.Scalar")
-def ge(a: Size, b: Size) -> Size:
+def ge(a: Operand, b: Operand) -> Operand:
     return le(b, a)
 
 
 @lowers("executorch_prim.gt.Scalar")
-def gt(a: Size, b: Size) -> Size:
+def gt(a: Operand, b: Operand) -> Operand:
     return lt(b, a)
 
 
 @lowers("executorch_prim.eq.Scalar")
-def eq(a: Size, b: Size) -> Size:
-    return expr.minimum(le(a, b), le(b, a))
+def eq(a: Operand, b: Operand) -> Operand:
+    return sym_min(le(a, b), le(b, a))
 
 
 @lowers("executorch_prim.sym_not.Scalar")
-def sym_not(a: Size) -> Size:
-    return 1 - a
+def sym_not(a: Operand) -> Operand:
+    return sub(1, a)
 
 
 @lowers("executorch_prim.sym_ite.Scalar")
-def sym_ite(condition: Size, a: Operand, b: Operand) -> Operand:
-    return add(mul(condition, a), mul(1 - condition, b))
+def sym_ite(condition: Operand, a: Operand, b: Operand) -> Operand:
+    return add(mul(condition, a), mul(sym_not(condition), b))
 
 
-@lowers("aten._assert_scalar")
-def assert_scalar(condition: Size, message: str = "") -> list[Value]:
-    ir.require_le(1, condition, f"the inputs break one of the model's assertions: {message}")
+@lowers("aten._assert_scalar", "aten._assert_async", "aten._assert_async.msg")
+def assert_true(condition: Operand, message: str = "") -> list[Value]:
+    """The host checks what depends on sizes alone, and the device the rest."""
+    if isinstance(condition, Value):
+        require_true(ir.cast(ir.reshape(condition, ()), DType.BOOL))
+    else:
+        holds = int(condition) if isinstance(condition, float) else condition
+        ir.require_le(1, holds, f"the inputs break one of the model's assertions: {message}")
     return []
 
 

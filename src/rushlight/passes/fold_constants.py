@@ -87,8 +87,8 @@ def _fold_numbers(graph: Graph) -> Graph:
 
 
 def _is_foldable(value: Value) -> bool:
-    if isinstance(value.op, Map):  # Integer arithmetic can fail, and should do so on the call.
-        is_plain = not value.dtype.is_integer
+    if isinstance(value.op, Map):  # What can fail should do so on the call.
+        is_plain = not value.dtype.is_integer and value.op.name != "asserted"
     else:
         is_plain = isinstance(value.op, Constant | Fill | View | Pad | Concat) and value.dtype is not DType.I4
     return is_plain and is_static(value) and expr.upper(value.numel) <= _MOST_ELEMENTS

@@ -29,6 +29,7 @@ FAULTS = {
     "overflow": "an int64 result is outside the device's 32-bit range",
     "division": "an integer is divided by zero",
     "cache": 'a key or value is too large for an f16 cache; load the model with kv_cache="f32"',
+    "assertion": "the inputs break one of the model's assertions, as a class outside one_hot's range does",
 }
 
 

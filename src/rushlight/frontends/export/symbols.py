@@ -94,8 +94,8 @@ class Symbols:
         if isinstance(number, int) or self.knows(number):
             return
         formula = number.node.expr
-        if formula.is_Symbol:
-            self._known[formula] = size
+        if formula.is_Symbol or formula.is_Equality:  # A truth that is read from a tensor is `symbol == 1`.
+            self._known[next(iter(formula.free_symbols))] = size
             return
         symbol, *others = formula.free_symbols
         factor, offset = formula.coeff(symbol), formula.subs(symbol, 0)

@@ -136,9 +136,9 @@ class _Tracer:
             return self._call_in_place(node, op)
         _check_storage(node)
         results = self._lower(op, node.args, node.kwargs, example)
-        if isinstance(example, torch.SymInt):
+        if isinstance(example, torch.SymInt) and not isinstance(results[0], ir.Value):
             return self._integer(example, results[0], node.name)
-        if isinstance(example, torch.SymFloat):
+        if isinstance(example, _SYMBOLIC):
             self._symbols.bind(example, results[0])
         return results if isinstance(example, list | tuple) or not results else results[0]
 
@@ -161,6 +161,8 @@ class _Tracer:
 
     def _result(self, result: Any) -> Any:
         value = self._values[result] if isinstance(result, Node) else result
+        if isinstance(result, Node) and isinstance(result.meta.get("val"), torch.SymBool):
+            return ir.cast(value, DType.BOOL)
         return ir.cast(value, DType.I64) if isinstance(value, expr.Expr) else value
 
 

@@ -5,8 +5,8 @@ struct Total { value: {{ kind }}, place: i32 }
 
 fn combine(a: Total, b: Total) -> Total {
 $ if kind == "f32"
-  let tied = a.value == b.value || (is_nan(a.value) && is_nan(b.value));
-  let better = !is_nan(a.value) && (is_nan(b.value) || b.value {{ ranked }} a.value);
+  let tied = sort_key(a.value) == sort_key(b.value);
+  let better = !is_nan(a.value) & (is_nan(b.value) | (sort_key(b.value) {{ ranked }} sort_key(a.value)));
 $ else
   let tied = a.value == b.value;
   let better = b.value {{ ranked }} a.value;
