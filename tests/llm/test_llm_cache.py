@@ -13,11 +13,11 @@ from rushlight.checkpoints import cache
 from rushlight.checkpoints.cache_file import CacheFile
 from rushlight.checkpoints.repository import Repository
 from rushlight.core.dtypes import DType, unpack_int4
-from rushlight.frontends.hf import quantize
 from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
 from rushlight.frontends.hf.config import EMBEDDING
 from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.ir.reference import evaluate
+from rushlight.quant import grouped
 from tests.support.checkpoints import random_tensors, write_tensors
 from tests.support.cli import cli
 
@@ -31,7 +31,7 @@ def embedding(model, weights="int8"):
 
 
 def round_trip(rows, dtype):
-    codes, scales = quantize.quantize(rows, dtype)
+    codes, scales = grouped.quantize(rows, dtype)
     codes = unpack_int4(codes) if dtype is DType.I4 else codes
     return (codes.reshape(-1, 32) * scales.astype(np.float32)[:, None]).reshape(rows.shape)
 
@@ -53,7 +53,7 @@ def test_a_group_of_equal_weights_of_any_size(dtype, value):
 
 def test_a_second_load_does_not_quantise(model, monkeypatch):
     first = embedding(model)
-    monkeypatch.delattr(quantize, "quantize")
+    monkeypatch.delattr(grouped, "quantize")
     np.testing.assert_array_equal(embedding(model), first)
 
 

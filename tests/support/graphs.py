@@ -11,6 +11,8 @@ from rushlight.api.model import Model
 from rushlight.core import expr
 from rushlight.core.dtypes import DType, pack_int4
 from rushlight.ir.reference import interpret
+from rushlight.quant import GGUF_FORMATS
+from tests.support.ggml_blocks import random_blocks
 
 
 @cache
@@ -42,7 +44,9 @@ def randn(*shape, seed=0):
 
 
 def weight(kind, rows, columns, *, group=32, seed=0):
-    """A random matrix as "f32", "f16", "int8" or "int4", whose products with unit vectors are about 1."""
+    """A random matrix as "f32", "f16", "int8", "int4" or a GGUF type, with products of about 1."""
+    if kind in GGUF_FORMATS:
+        return repacked(kind, random_blocks(kind, rows, columns, seed), columns)
     rng = np.random.default_rng([seed, rows, columns])
     if kind in ("f32", "f16"):
         values = rng.standard_normal((rows, columns)) / np.sqrt(columns)
@@ -54,6 +58,14 @@ def weight(kind, rows, columns, *, group=32, seed=0):
     if kind == "int4":
         stored = ir.Constant(stored.op.key, codes.shape, DType.I4, lambda: pack_int4(codes))()
     return ir.dequantize(stored, ir.constant(scales.astype(np.float16)), group)
+
+
+def repacked(kind, data, columns):
+    """A matrix from the bytes that a GGUF file would hold."""
+    weight_format = GGUF_FORMATS[kind]
+    records = data.reshape(-1).view(weight_format.record)
+    planes = [p.repack(records).reshape(p.shape(len(data), columns)) for p in weight_format.planes]
+    return ir.dequantize_planes(weight_format, [ir.constant(plane) for plane in planes])
 
 
 def graph_of(function, *shapes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,13 +24,35 @@ from rushlight.ir.views import (
     transpose,
     unsqueeze,
 )
+from rushlight.quant import BLOCK, WeightFormat
 
 
 @dataclass(frozen=True)
 class Dequantize(Primitive):
-    """Integer codes `[N, K]` times scales `[N, K / group]`, each scale serving `group` neighbours."""
+    """A quantised matrix `[N, K]` as f32. Each operand is a matrix with a row for each of its rows."""
 
     inlines = True
+
+
+@dataclass(frozen=True)
+class DequantizeBlocks(Dequantize):
+    """The operands are the planes of a weight format."""
+
+    format: WeightFormat
+
+    def infer(self, *inputs: Value) -> Type:
+        first = self.format.planes[0]
+        rows, items = inputs[0].shape
+        return Type((rows, items // first.count * first.blocks * BLOCK), DType.F32)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        return self.format.dequantize(*arrays)
+
+
+@dataclass(frozen=True)
+class DequantizeGroups(Dequantize):
+    """Integer codes `[N, K]` times scales `[N, K / group]`, each scale serving `group` neighbours."""
+
     group: int
 
     def infer(self, *inputs: Value) -> Type:
@@ -89,7 +112,12 @@ class Linear(Composite):
 
 
 def dequantize(codes: Value, scales: Value, group: int) -> Value:
-    return Dequantize(group)(codes, scales)
+    return DequantizeGroups(group)(codes, scales)
+
+
+def dequantize_planes(weight_format: WeightFormat, planes: Sequence[Value]) -> Value:
+    group = weight_format.group
+    return (DequantizeBlocks(weight_format) if group is None else DequantizeGroups(group))(*planes)
 
 
 def silu(x: Value) -> Value:

@@ -9,6 +9,7 @@ from rushlight.core.expr import Size
 from rushlight.kernels.task import FAULT, Stored
 from rushlight.plan.schema import FAULTS
 from rushlight.plan.storage import Storage
+from rushlight.quant import WeightFormat
 
 WORDS = {1: "u32", 2: "vec2u", 4: "vec4u"}
 
@@ -38,6 +39,8 @@ class Bindings:
     """Buffers hold words, declared as the widest vector in which the shader reads them."""
 
     def __init__(self) -> None:
+        self.formats: dict[str, WeightFormat] = {}
+        """Those of the quantised matrices that the shader reads."""
         self._reads: dict[Stored, set[int]] = {}
         self._writes: dict[Stored, str] = {}
 

@@ -1,7 +1,8 @@
 """Assembles a shader from a template and the functions through which it reads and writes tensors.
 
-A template holds an algorithm and nothing else. Its readers compute operands through whatever was fused
-into them and give zero beyond the edges; its writers run the epilogue and ignore what is beyond them.
+A template holds an algorithm, and not how its operands are stored. Its readers compute operands through
+whatever was fused into them and give zero beyond the edges; its writers run the epilogue and ignore what is
+beyond the edges.
 """
 
 from __future__ import annotations
@@ -21,11 +22,15 @@ from rushlight.ir.elementwise import is_widening
 from rushlight.ir.graph import Value, ancestors
 from rushlight.ir.views import View, dense_strides, layout
 from rushlight.kernels import prelude, scalars
-from rushlight.kernels.bindings import WORDS, Bindings
+from rushlight.kernels.bindings import Bindings
+from rushlight.kernels.blocks import Blocks, field_type
 from rushlight.kernels.elements import Body, ravel, spell
 from rushlight.kernels.task import Launch, Stored, Task
 from rushlight.plan.schema import Shader
 from rushlight.plan.storage import Storage
+from rushlight.quant import BLOCK, packing
+
+_SUBGROUPS = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);"
 
 _symbols: ContextVar[Mapping[str, int]] = ContextVar("symbols")
 
@@ -119,9 +124,12 @@ class Kernel:
             lines = [f"let x = {name}_floats({coordinates});", f"return vec4u({pairs});"]
         self._define(name, value.rank, lines, "vec4u")
 
-    def raw_reader(self, name: str, stored: Stored, words: int) -> None:
-        """A function that gives a buffer's words as they are, `words` at a time."""
-        self._define(name, 1, [f"return {self._bindings.loader(stored, words)}(c0);"], WORDS[words])
+    def block_reader(self, name: str, blocks: Blocks, shape: Shape, *, tile: Sequence[Step]) -> None:
+        """A reader of whole blocks of a quantised matrix, seen as `shape`. Beyond an edge it repeats one."""
+        body = self._body()
+        start, _ = _locate(body, shape, dense_strides(shape), BLOCK, tile)
+        block = body.block(blocks, start // BLOCK)
+        self._define(name, len(shape), [*body.lines, f"return {block};"], f"{blocks.format.name}_block")
 
     def raw_array(self, stored: Stored, element: str) -> str:
         """The name of a buffer that the template writes by itself."""
@@ -175,21 +183,29 @@ class Kernel:
         self._define(name, rank, [*body.lines, store], takes=_run_type(kind, run))
 
     def launch(
-        self, template: str, *, threads: int, groups: Size, flops: Size, enables: str = "", **constants: Any
+        self,
+        template: str,
+        *,
+        threads: int,
+        groups: Size,
+        flops: Size,
+        subgroups: bool = False,
+        enables: str = "",
+        **constants: Any,
     ) -> Launch:
         """Render `kernels/<template>.wgsl`, which defines `fn run(group: i32, thread: i32)`."""
         symbols = self.task.symbols
         token = _symbols.set(symbols)
         try:
             algorithm = _templates().get_template(f"{template}.wgsl").render(threads=threads, **constants)
-            code = "\n".join([*self._functions, algorithm])
+            code = "\n".join([*self._decoders(), *self._functions, algorithm])
             code = f"{prelude.needed_by(code + spell(groups, symbols))}\n{code}"
             faults = self._bindings.fault_functions() if "raise_" in code else ""
             source = (
                 _templates()
                 .get_template("shader.wgsl")
                 .render(
-                    enables=enables,
+                    enables=_SUBGROUPS if subgroups else enables,
                     vectors=max(1, -(-len(symbols) // 4)),
                     declarations=self._bindings.declarations(),
                     faults=faults,
@@ -209,6 +225,11 @@ class Kernel:
     def threads(self, wanted: int) -> int:
         """The largest power of two up to `wanted` that the device allows in a workgroup."""
         return 1 << min(wanted, self.task.profile.invocations).bit_length() - 1
+
+    def _decoders(self) -> list[str]:
+        template, formats = _templates().get_template("blocks.wgsl"), self._bindings.formats.values()
+        decoders = [template.render(format=each, field_type=field_type) for each in formats]
+        return [packing.WGSL, *decoders] if decoders else []
 
     def _touch(self, value: Value) -> None:
         """A reader reaches no more of a buffer than it has elements, as in a lookup or a cache."""

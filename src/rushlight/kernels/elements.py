@@ -17,12 +17,14 @@ from rushlight.core.expr import Atom, Expr, Size, Symbol
 from rushlight.ir.elementwise import Map
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Fill, Iota
-from rushlight.ir.matmul import Dequantize
+from rushlight.ir.matmul import DequantizeBlocks, DequantizeGroups
 from rushlight.ir.movement import Concat, Pad, Take
 from rushlight.ir.views import View, dense_strides
 from rushlight.kernels import scalars
 from rushlight.kernels.bindings import Bindings, aligned_words, unpack
+from rushlight.kernels.blocks import Blocks, field_type
 from rushlight.kernels.task import Stored
+from rushlight.quant import BLOCK
 
 _LONGEST_POSITION = 1000
 _CALLS = {
@@ -110,6 +112,21 @@ class Body:
             self._known[value, position] = self._compute(value, position)
         return self._known[value, position]
 
+    def block(self, blocks: Blocks, position: Size) -> str:
+        """The name of a quantised matrix's block, counted in row-major order, as its format's struct."""
+        name, fields = blocks.format.name, []
+        self._bindings.formats[name] = blocks.format
+        for plane, value in zip(blocks.format.planes, blocks.planes, strict=True):
+            item = expr.quotient(position, plane.blocks)
+            if plane.words:
+                assert isinstance(value.op, Stored)
+                loads, load = -(-plane.words // 4), self._bindings.loader(value.op, min(plane.words, 4))
+                parts = [f"{load}({self.size(item * loads + i)})" for i in range(loads)]
+            else:
+                parts = [self.element(value, item * plane.count + i) for i in range(plane.count)]
+            fields.append(f"{field_type(plane)}({', '.join(parts)})")
+        return self.let(f"{name}_block({', '.join(fields)})")
+
     def _compute(self, value: Value, position: Size) -> str:
         match op := value.op:
             case Stored():
@@ -130,7 +147,12 @@ class Body:
             case View():
                 within = position if op.is_dense else ravel(self._unravel(position, op.shape), op.strides)
                 return self.element(value.inputs[0], op.offset + within)
-            case Dequantize():
+            case DequantizeBlocks():
+                block, quad = expr.quotient(position, BLOCK), expr.quotient(position, 4)
+                stored = self.block(Blocks(op.format, value.inputs), block)
+                weights = self.let(f"{op.format.name}_weights({stored}, u32({self.size(quad - 8 * block)}))")
+                return self.let(f"{weights}[{self.size(position - 4 * quad)}]")
+            case DequantizeGroups():
                 row, column = unravel(position, value.shape)
                 codes, scales = value.inputs
                 scale = self._at(scales, [row, self._group(position, row, column, op.group, value.shape[1])])

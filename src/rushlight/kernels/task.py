@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape, Size
 from rushlight.ir.graph import Node, Primitive, Type, Value
+from rushlight.kernels.tuning import Tuning, tuning_of
 from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Shader
 from rushlight.plan.storage import Storage, storage_of
@@ -40,6 +41,10 @@ class Task:
     profile: Profile
     symbols: Mapping[str, int]
     """Where each of the method's symbols stands in the uniform buffer."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_of(self.profile)
 
     def staged(self, value: Value, name: str) -> tuple[Task, Value]:
         """A task that computes `value` into scratch, and the stored result for a later dispatch to read."""

@@ -32,7 +32,16 @@ class Profile:
     matrix_lanes: int = 0
     """That subgroup's fixed width."""
     software: bool = False
-    """Whether the adapter is a CPU, where barriers are dear."""
+    """Whether the adapter is a CPU, where barriers are slow."""
+    narrowest_subgroup: int = 4
+    """The least width of a subgroup. WebGPU promises 4, and an adapter may report more."""
+    tuning: tuple[tuple[str, int], ...] = ()
+    """Settings of `kernels.tuning.Tuning` that replace its defaults."""
+
+    @property
+    def subgroup_lanes(self) -> int:
+        """How many neighbouring threads are sure to share a subgroup."""
+        return self.narrowest_subgroup if self.subgroups else 1
 
     def with_limits(self, limits: Mapping[str, int]) -> Profile:
         return replace(self, **{LIMITS[name]: value for name, value in limits.items()})  # type: ignore[arg-type]
@@ -46,7 +55,7 @@ class Profile:
         return (
             all(self.limits[name] >= needed for name, needed in other.limits.items())
             and self.f16 >= other.f16
-            and self.subgroups >= other.subgroups
+            and self.subgroup_lanes >= other.subgroup_lanes
             and self.software >= other.software
             and (other.matrix_size, other.matrix_lanes) in ((0, 0), (self.matrix_size, self.matrix_lanes))
         )

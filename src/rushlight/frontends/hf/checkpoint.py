@@ -20,9 +20,9 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
 from rushlight.core.progress import progress
 from rushlight.core.workers import Workers
-from rushlight.frontends.hf import quantize
 from rushlight.frontends.hf.config import EMBEDDING, HEAD, Config, read_config
 from rushlight.frontends.hf.weights import Part, parts_of, weight_format
+from rushlight.quant import grouped
 
 # More threads than this only queue for the interpreter's lock.
 _MOST_THREADS = 6
@@ -73,7 +73,7 @@ def _untied_if_head_differs(config: Config, shards: Shards) -> Config:
 
 
 def _fingerprint(config: Config, shards: Shards) -> str:
-    return hashlib.sha256(ascii((quantize.METHOD, config.tied, shards.stamps)).encode()).hexdigest()
+    return hashlib.sha256(ascii((grouped.METHOD, config.tied, shards.stamps)).encode()).hexdigest()
 
 
 def _floats(shards: Shards, part: Part) -> Array:
@@ -89,7 +89,7 @@ def _quantized(config: Config, shards: Shards, dtype: DType) -> Iterator[tuple[s
     shapes = _untied_if_head_differs(config, shards).tensors()
 
     def block(name: str, rows: slice) -> tuple[Array, Array]:
-        return quantize.quantize(shards.read(name, rows), dtype)
+        return grouped.quantize(shards.read(name, rows), dtype)
 
     with (
         progress(f"Quantising to {dtype}", sum(map(math.prod, shapes.values()))) as advance,

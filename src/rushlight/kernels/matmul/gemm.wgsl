@@ -1,3 +1,5 @@
+$ include "matmul/gate.wgsl"
+
 // A {{ tile_m }} x {{ tile_n }} tile of a product, {{ step }} of K at a time, from outer products in registers.
 // Both operands are staged with K outermost, in blocks of 4 x 4, and fetched one step ahead.
 // {{ slices }} team(s) of threads each take a slice of every step, and add their sums at the end.
@@ -67,7 +69,7 @@ fn total(place: i32) -> vec4f {
 fn finish(batch: i32, tile: vec2i, member: i32, i: i32, j: i32, sum: vec4f, up: vec4f) {
   let row = tile.y * {{ tile_m }} + (member / {{ across }} + i / 4 * {{ down }}) * 4 + i % 4;
   let quad = tile.x * {{ quads_n // halves }} + member % {{ across }} + j * {{ across }};
-  store(batch, row, quad, {{ "silu4(sum) * up" if halves == 2 else "sum" }});
+  store(batch, row, quad, {{ "gate4(sum) * up" if halves == 2 else "sum" }});
 }
 
 fn run(group: i32, thread: i32) {

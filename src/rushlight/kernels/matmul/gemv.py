@@ -1,15 +1,17 @@
-"""Products with few rows, as in decoding."""
+"""Products with few rows, as in decoding. They are bound by memory, so each weight is read once."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rushlight.core import expr
 from rushlight.ir.views import narrow
 from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.task import Declined, Launch, Route, at_most
+from rushlight.quant import BLOCK
 
 MOST_ROWS = 16
 _TOKENS_AT_ONCE = 4
@@ -19,17 +21,30 @@ _TOKENS_AT_ONCE = 4
 class Split:
     """How a workgroup divides its work."""
 
-    threads: int
+    tokens: int
+    """Rows of x."""
     lanes: int
-    """Threads that share a weight row."""
+    """Threads that share a row of weights, each taking 32 of them at a time. They make a team."""
+    teams: int
     rows: int
-    """Weight rows for each thread."""
-    steps: int
-    """The most 16-byte loads that a thread keeps in flight for each row."""
+    """Rows of weights that a team takes at once."""
+    rounds: int
+    """How many times it does so."""
+    shuffled: int
+    """Neighbouring lanes that add their sums by subgroup shuffles, before workgroup memory does the rest."""
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.teams
 
     @property
     def group_rows(self) -> int:
-        return self.threads // self.lanes * self.rows
+        return self.teams * self.rows * self.rounds
+
+    @property
+    def nbytes(self) -> int:
+        partials = (self.group_rows + self.teams) * (self.lanes // self.shuffled + 1)
+        return 4 * self.tokens * (BLOCK * (self.lanes + 1) + partials)
 
 
 def one_row(product: Product) -> Route | Declined:
@@ -51,14 +66,25 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
     return Route(name, lambda: _launches(name, product, tokens), at_most(product.m, most))
 
 
-def choose_split(weight_rows: int, blocks: int, tokens: int) -> Split:
-    """Tuned on an H100 with Llama 3.2 1B's and Qwen3 0.6B's int4 shapes."""
-    widest = max(8, 1 << blocks.bit_length() - 1)
-    if tokens > 1:
-        return Split(256, min(32, widest), rows=2, steps=2)
-    if weight_rows >= 8192:  # There are workgroups to spare, so each does more with the x that it stages.
-        return Split(256, min(32, widest), rows=4, steps=2)
-    return Split(512, 64, rows=2, steps=4) if blocks >= 128 else Split(256, min(32, widest), rows=2, steps=4)
+def _splits(product: Product, tokens: int) -> Iterator[Split]:
+    """The best first, then ones that need less workgroup memory."""
+    tuning, profile = product.task.tuning, product.task.profile
+    blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
+    threads = min(tuning.gemv_threads, profile.invocations)
+    rows = tuning.gemv_rows // max(1, product.weight_bits // 4)
+    if tokens > 1 and not profile.subgroups:  # Every lane's sums would crowd x out of workgroup memory.
+        rows //= 2
+    rows = max(rows, product.halves)
+    most_lanes = min(threads, tuning.gemv_lanes)
+    while True:
+        passes = -(-blocks // most_lanes)
+        lanes = min(most_lanes, -(-blocks // (4 * passes)) * 4)
+        shuffled = math.gcd(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
+        teams = min(threads // lanes, 16)
+        wanted = min(tuning.gemv_rounds, -(-weight_rows // (teams * rows * tuning.gemv_groups)))
+        for rounds in range(wanted, wanted // 2 if lanes > 16 else 0, -1):
+            yield Split(tokens, lanes, teams, rows, rounds, shuffled)
+        most_lanes, threads = max(4, most_lanes // 2), threads // 2 if lanes <= 16 else threads
 
 
 def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
@@ -67,57 +93,35 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
         launches, product = product.prepared()
         yield from launches
     rounding, product = product.rounded_inline(kernel)
-    k, n = expr.upper(product.k), expr.upper(product.n)
-    packed = product.packed_int4(32)
-    block = 32 if packed else min(16, 128 // product.weight_storage.bits)
-    blocks = -(-k // block)
-    split = choose_split(n * product.halves, blocks, tokens)
-    split = replace(split, threads=kernel.threads(split.threads), lanes=kernel.threads(split.lanes))
-    memory = product.task.profile.workgroup_bytes - (16 * split.threads if rounding else 0)
-    while (chunk := _chunk(split, blocks, block, tokens, memory)) == 0:
-        split = Split(split.threads // 2, max(8, split.lanes // 2), 2, split.steps)
-    columns = split.group_rows // product.halves
+    k, n, blocks = expr.upper(product.k), expr.upper(product.n), product.blocks
+    memory = product.task.profile.workgroup_bytes
+    split = next(s for s in _splits(product, tokens) if s.nbytes + 16 * s.threads * bool(rounding) <= memory)
+    columns, chunk = split.group_rows // product.halves, split.lanes * BLOCK
+    run = BLOCK if blocks else min(16, 128 // product.weight_bits)
 
     # One row needs no check, and then every layer of one shape shares a shader whatever M's bound is.
     m = product.m if tokens > 1 else 1
-    kernel.reader("load_x", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk * block))
+    kernel.reader("load_x", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk))
     if product.gain is not None:
-        kernel.reader("load_gain", product.gain, run=4, tile=(chunk * block,))
-    if packed:
-        codes, scales, group = packed
-        kernel.raw_reader("load_codes", codes, 4)
-        kernel.reader("load_scale", scales, tile=(1, Unused(columns), None if blocks % chunk else 1))
+        kernel.reader("load_gain", product.gain, run=4, tile=(chunk,))
+    if blocks:
+        kernel.block_reader("load_weights", blocks, product.b.shape, tile=(1, Unused(columns), Unused(chunk)))
     else:
-        kernel.reader("load_weight", product.b, run=block, tile=(1, Unused(columns), chunk * block))
+        kernel.reader("load_weights", product.b, run=run, tile=(1, Unused(columns), chunk))
     kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
     yield kernel.launch(
         "matmul/gemv",
         threads=split.threads,
         groups=expr.ceildiv(product.m, tokens) * -(-n // columns),
         flops=product.flops,
-        lanes=split.lanes,
-        rows=split.rows,
-        tokens=tokens,
+        subgroups=split.shuffled > 1,
         token_groups=expr.ceildiv(m, tokens),
-        block=block,
-        blocks=blocks,
-        chunk=chunk,
-        passes=-(-blocks // chunk),
-        packed=bool(packed),
-        blocks_per_scale=group // block if packed else None,
+        passes=-(-k // chunk),
+        format=blocks and blocks.format,
+        run=run,
         halves=product.halves,
         rounding=rounding,
         eps=product.eps_literal,
-        n=n,
         k=k,
+        **vars(split),
     )
-
-
-def _chunk(split: Split, blocks: int, block: int, tokens: int, memory: int) -> int:
-    """How many blocks of x to stage at once, in passes as even as can be. 0 if the split cannot fit."""
-    fixed = (split.group_rows + 1) * (split.lanes + 1) + split.threads + block
-    steps = min(split.steps, (memory // (4 * tokens) - fixed) // (split.lanes * block))
-    if steps <= 0:
-        return 0
-    passes = -(-blocks // (steps * split.lanes))
-    return -(-blocks // (passes * split.lanes)) * split.lanes

@@ -1,69 +1,76 @@
-$ from "lanes.wgsl" import across
-// A few rows of x times a weight matrix. Bandwidth-bound, so each weight is read once, 16 bytes a thread.
-// {{ lanes }} lanes split K, and each thread works on {{ rows }} weight rows. x is staged in workgroup memory
-// as planes, so that neighbouring lanes read neighbouring words.
-$ set planes = block // 4
-$ set stride = chunk + 1
-$ set steps = chunk // lanes
-$ set teams = threads // lanes
-$ set columns = teams * rows // halves
-$ set sums = columns * halves + (1 if eps else 0)
-$ set folds = [lanes // 16, 1] | max
-var<workgroup> staged: array<vec4f, {{ tokens * planes * stride }}>;
-var<workgroup> partials: array<f32, {{ tokens * sums * (lanes + 1) }}>;
-$ if eps
-var<workgroup> squares: array<f32, {{ tokens * threads }}>;
-$ endif
+$ from "lanes.wgsl" import shuffle_sums
+$ include "matmul/gemv_blocks.wgsl" if format else "matmul/gemv_floats.wgsl"
+$ include "matmul/gemv_inputs.wgsl"
+$ include "matmul/gate.wgsl"
 
-$ if rounding
-$ include "matmul/rounded_row.wgsl"
-var<workgroup> measures: array<vec3f, {{ threads }}>;
+// {{ tokens }} row(s) of x times {{ teams * rows * rounds }} rows of weights. A team of {{ lanes }} lanes spans K in {{ passes }} pass(es),
+// and takes {{ rows }} rows a round. Each round's weights are asked for during the round before.
+$ set group_rows = teams * rows * rounds
+$ set totals = tokens * (group_rows + (teams if eps else 0))
+$ set parts = lanes // shuffled
+$ set columns = group_rows // halves
+alias Rows = array<Weights, {{ rows }}>;
+alias Sums = array<f32, {{ rows * tokens }}>;  // By row of weights, then by token.
 
-fn prepare_together(thread: i32) {
-  let lane = thread;
-  var measured = vec3f();
-  for (var i = thread; i < {{ (k + 3) // 4 }}; i += {{ threads }}) { measured = join(measured, measure(i)); }
-{{ across("measured", "measures", "join", threads) }}
-  prepare(measured);
-}
-$ endif
+// {{ parts }} parts of each sum. After the rows of weights, each team has a row for the squares of x.
+var<workgroup> partials: array<f32, {{ totals * (parts + 1) }}>;
 
-$ if packed
-struct Block { codes: vec4u, scale: f32 }
-
-fn fetch(half: i32, column: i32, block: i32) -> Block {
-  let row = half * {{ n }} + {{ "min(column, %d)" % (n - 1) if n % columns else "column" }};
-  let codes = load_codes(row * {{ blocks }} + {{ "min(block, %d)" % (blocks - 1) if blocks % chunk else "block" }});
-  return Block(codes, load_scale(half, column, i32(u32(block) / {{ blocks_per_scale }})));
+// A gated product's rows alternate between its two halves.
+fn fetch_rows(first_column: i32, team: i32, lane: i32, part: i32, round: i32) -> Rows {
+  let column = first_column + (round * {{ teams }} + team) * {{ rows // halves }};
+  return Rows({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, part, lane), {% endfor %});
 }
 
-// Converting integers is slow, so nibbles are put under a half's exponent instead, where they read as
-// themselves plus 256, or plus 16 from four bits higher. That excess, with the codes' own 8, comes off
-// each block's sum. The shifts keep it small, since it costs the sum as many bits.
-const EXCESS = vec4f(264.0, 24.0, 264.0, 24.0);
-
-fn accumulate(total: vec4f, word: u32, low: vec4f, high: vec4f) -> vec4f {
-  // n * (n + 1) is even, so this adds 0. It keeps the exponents in registers, where NVIDIA's compiler
-  // merges the mask and the OR into one instruction.
-  let exponents = vec2u(0x5c005c00u, 0x4c004c00u) + (u32(sizes[0].x * (sizes[0].x + 1)) & 1u);
-  let pairs = (vec2u(word << 2u, word >> 6u).xxyy & vec2u(0x003c003cu, 0x03c003c0u).xyxy) | exponents.xyxy;
-  let halves = transpose(mat4x2f({% for c in "xyzw" %}unpack2x16float(pairs.{{ c }}), {% endfor %}));
-  return fma(halves[1], high, fma(halves[0], low, total));
+$ if tokens > 1
+// Each weight is decoded once for all the tokens.
+fn multiply(weights: Rows, lane: i32) -> Sums {
+  var sums = Sums();
+$ for pair in range(4)
+  {
+$ for t in range(tokens)
+    let x{{ t }} = mat2x4f(staged_quad({{ t }}, {{ 2 * pair }}, lane), staged_quad({{ t }}, {{ 2 * pair + 1 }}, lane));
+$ endfor
+$ for r in range(rows)
+    let w{{ r }} = eight_weights(weights[{{ r }}], {{ pair }}u);
+$ for t in range(tokens)
+    sums[{{ r * tokens + t }}] = add_dot(add_dot(sums[{{ r * tokens + t }}], w{{ r }}[0], x{{ t }}[0]), w{{ r }}[1], x{{ t }}[1]);
+$ endfor
+$ endfor
+  }
+$ endfor
+  return sums;
 }
 $ else
-fn fetch(half: i32, column: i32, block: i32) -> {{ "array<vec4f, %d>" % planes if planes > 1 else "vec4f" }} {
-  return load_weight(half, column, block);
+fn multiply(weights: Rows, x: Inputs) -> Sums {
+  return Sums({% for r in range(rows) %}weights_dot(weights[{{ r }}], x), {% endfor %});
 }
 $ endif
 
-{#- The sum of `count` of the partial sums, `apart` from one another. #}
-$ macro partial_sum(first, count, apart)
-({% for i in range(count) %}{{ " + " if i }}partials[{{ first }} + {{ i * apart }}]{% endfor %})
-{%- endmacro %}
+fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 {
+  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
 
-fn row_sum(token: i32, row: i32) -> f32 {
-  let first = (token * {{ sums }} + row) * {{ lanes + 1 }};
-  return {{ partial_sum("first", folds if lanes > 32 else lanes, 1) }};
+{#- A function that adds a team's sums, for one or more rows from `row` on, to `partials`. #}
+$ macro keeper(name, count)
+$ set spread = [count, shuffled] | min
+fn {{ name }}(given: array<f32, {{ count }}>, row: i32, lane: i32, is_first: bool) {
+  var sums = given;
+{{ shuffle_sums("sums", count, shuffled) }}
+  if (lane % {{ shuffled }} >= {{ spread }}) { return; }
+$ for i in range(count // spread)
+  let cell{{ i }} = (row * {{ tokens }} + {{ i * spread }} + lane % {{ spread }}) * {{ parts + 1 }} + lane / {{ shuffled }};
+  if (!is_first) { sums[{{ i }}] += partials[cell{{ i }}]; }
+  partials[cell{{ i }}] = sums[{{ i }}];
+$ endfor
+}
+$ endmacro
+{{ keeper("keep_sums", rows * tokens) }}
+{{ keeper("keep_squares", tokens) }}
+
+$ set folded = 8 if parts > 16 else parts
+fn total(row: i32, token: i32) -> f32 {
+  let first = (row * {{ tokens }} + token) * {{ parts + 1 }};
+  return partials[first]{% for i in range(1, folded) %} + partials[first + {{ i }}]{% endfor %};
 }
 
 fn run(group: i32, thread: i32) {
@@ -71,88 +78,38 @@ fn run(group: i32, thread: i32) {
   let team = i32(u32(thread) / {{ lanes }});
   let first_token = group % {{ token_groups }} * {{ tokens }};
   let first_column = group / {{ token_groups }} * {{ columns }};
-  let column = first_column + team * {{ rows // halves }};
-$ for t in range(tokens if eps else 0)
-  var square{{ t }} = vec4f();
-$ endfor
 
-$ if rounding
-  prepare_together(thread);
-$ endif
-$ if passes > 1
-  for (var first = 0; first < {{ blocks }}; first += {{ chunk }}) {
-$ else
-  {
-    const first = 0;
-$ endif
-    // The weights are asked for first, so that staging x hides their latency.
-$ for s in range(steps)
-$ for r in range(rows)
-    let w{{ s }}_{{ r }} = fetch({{ r % halves }}, column + {{ r // halves }}, first + lane + {{ s * lanes }});
-$ endfor
-$ endfor
-$ for i in range(0, chunk * planes, threads)
-    if ({{ "true" if i + threads <= chunk * planes else "thread < %d" % (chunk * planes - i) }}) {
-      let i = u32(thread) + {{ i }};
+  var ahead = fetch_rows(first_column, team, lane, 0, 0);
+  var squares = array<f32, {{ tokens }}>();
+  prepare_inputs(thread);
+  for (var part = 0; part < {{ passes }}; part++) {
 $ for t in range(tokens)
-      let x{{ t }} = {{ "rounded(" if rounding else "load_x(0, first_token + %d, " % t }}first * {{ planes }} + i32(i));
-$ if eps
-      square{{ t }} = fma(x{{ t }}, x{{ t }}, square{{ t }});
-$ endif
-      staged[({{ t * planes }} + i % {{ planes }}) * {{ stride }} + i / {{ planes }}] = x{{ t }}{{ " * load_gain(first * %d + i32(i))" % planes if eps }};
-$ endfor
-    }
-$ endfor
-$ for t in range(tokens if eps else 0)
-    squares[{{ t * threads }} + thread] = square{{ t }}.x + square{{ t }}.y + square{{ t }}.z + square{{ t }}.w;
+    squares[{{ t }}] += stage_inputs(first_token, {{ t }}, part, thread);
 $ endfor
     workgroupBarrier();
-
-$ for t in range(tokens)
-$ for r in range(rows)
-    var sum{{ t }}_{{ r }} = 0.0;
-$ endfor
-$ for s in range(steps)
-    {
-$ for p in range(planes)
-      let x{{ p }} = staged[{{ (t * planes + p) * stride + s * lanes }} + lane];
-$ endfor
-$ if packed
-      let excess = EXCESS * (x0{% for p in range(1, planes) %} + x{{ p }}{% endfor %});
+$ if tokens == 1
+    let x = inputs_of(array({% for quad in range(8) %}staged_quad(0, {{ quad }}, lane), {% endfor %}));
 $ endif
-$ for r in range(rows)
-$ set w = "w%d_%d" % (s, r)
-$ if packed
-      var dot{{ r }} = -excess;
-$ for j in range(4)
-      dot{{ r }} = accumulate(dot{{ r }}, {{ w }}.codes[{{ j }}], x{{ 2 * j }}, x{{ 2 * j + 1 }});
-$ endfor
-      sum{{ t }}_{{ r }} += (dot{{ r }}.x + dot{{ r }}.y + dot{{ r }}.z + dot{{ r }}.w) * {{ w }}.scale;
-$ else
-$ for p in range(planes)
-      sum{{ t }}_{{ r }} += dot({{ w }}{{ "[%d]" % p if planes > 1 }}, x{{ p }});
-$ endfor
+    for (var round = 0; round < {{ rounds }}; round++) {
+      let weights = ahead;
+      let next = part * {{ rounds }} + round + 1;
+      if (next < {{ passes * rounds }}) {
+        ahead = fetch_rows(first_column, team, lane, next / {{ rounds }}, next % {{ rounds }});
+      }
+      keep_sums(multiply(weights, {{ "x" if tokens == 1 else "lane" }}), (round * {{ teams }} + team) * {{ rows }}, lane, part == 0);
+    }
+$ if eps
+    if (part == {{ passes - 1 }}) { keep_squares(squares, {{ group_rows }} + team, lane, true); }
 $ endif
-$ endfor
-    }
-$ endfor
-$ for r in range(rows)
-    let cell{{ t }}_{{ r }} = ({{ t * sums + r }} + team * {{ rows }}) * {{ lanes + 1 }} + lane;
-    partials[cell{{ t }}_{{ r }}] = sum{{ t }}_{{ r }}{{ " + select(0.0, partials[cell%d_%d], first > 0)" % (t, r) if passes > 1 }};
-$ endfor
-$ endfor
-$ for t in range(tokens if eps else 0)
-    if (team == 0) {
-      partials[{{ ((t + 1) * sums - 1) * (lanes + 1) }} + lane] = 0.0{% for i in range(0, threads, lanes) %} + squares[{{ t * threads + i }} + lane]{% endfor %};
-    }
-$ endfor
     workgroupBarrier();
   }
 
-$ if lanes > 32
-  for (var i = thread; i < {{ tokens * sums * folds }}; i += {{ threads }}) {
-    let first = i / {{ folds }} * {{ lanes + 1 }} + i % {{ folds }};
-    partials[first] = {{ partial_sum("first", 16, folds) }};
+$ if folded < parts
+  for (var i = thread; i < {{ totals * folded }}; i += {{ threads }}) {
+    let first = i / {{ folded }} * {{ parts + 1 }};
+    var sum = 0.0;
+    for (var j = i % {{ folded }}; j < {{ parts }}; j += {{ folded }}) { sum += partials[first + j]; }
+    partials[first + i % {{ folded }}] = sum;
   }
   workgroupBarrier();
 $ endif
@@ -160,13 +117,14 @@ $ endif
     let token = i / {{ columns }};
     let row = i % {{ columns }} * {{ halves }};
 $ if eps
-    let scale = float_rsqrt(row_sum(token, {{ sums - 1 }}) / {{ k }}.0 + {{ eps }});
+    let square = 0.0{% for team in range(teams) %} + total({{ group_rows + team }}, token){% endfor %};
+    let scale = float_rsqrt(square / {{ k }}.0 + {{ eps }});
 $ else
     let scale = 1.0;
 $ endif
-    var y = row_sum(token, row) * scale;
+    var y = total(row, token) * scale;
 $ if halves == 2
-    y *= sigmoid(y) * row_sum(token, row + 1) * scale;
+    y = gate(y) * total(row + 1, token) * scale;
 $ endif
     store(0, first_token + token, first_column + i % {{ columns }}, y);
   }

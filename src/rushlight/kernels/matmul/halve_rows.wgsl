@@ -31,11 +31,15 @@ fn run(row: i32, thread: i32) {
     let y = gained(load(0, row, i), i);
     let low = y[0] * shrink;
     let high = y[1] * shrink;
-$ if interleave
-    // int4 weights unpack as the pairs (0, 4), (1, 5) and so on, so K takes that order on both sides.
-    let pairs = transpose(mat2x4f(low, high));
-$ else
+$ if not format
     let pairs = mat4x2f(low.xy, low.zw, high.xy, high.zw);
+$ else
+    // A quad's codes unpack as its first and third, then its second and fourth. K takes that order on both sides.
+$ if format.evens_first
+    let pairs = mat4x2f(low.x, high.x, low.z, high.z, low.y, high.y, low.w, high.w);
+$ else
+    let pairs = mat4x2f(low.xz, low.yw, high.xz, high.yw);
+$ endif
 $ endif
     {{ halves }}[row * {{ runs }} + i] = vec4u({% for j in range(4) %}pack2x16float(pairs[{{ j }}]), {% endfor %});
   }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
@@ -15,15 +14,10 @@ from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm
 from rushlight.ir.views import layout, narrow, reshape, select, unreshaped, unsqueeze
 from rushlight.kernels import rows, scalars
+from rushlight.kernels.blocks import Blocks
 from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Launch, Stored, Task
 from rushlight.plan.storage import Storage
-
-
-class PackedInt4(NamedTuple):
-    codes: Stored
-    scales: Value
-    group: int
 
 
 @dataclass(frozen=True)
@@ -90,8 +84,18 @@ class Product:
         return weight if isinstance(weight.op, Dequantize) and weight.shape[1] == self.k else None
 
     @property
+    def blocks(self) -> Blocks | None:
+        return None if self.quantized is None else Blocks.of(self.quantized)
+
+    @property
+    def weight_bits(self) -> int:
+        """About how many bits a weight takes, without its scale."""
+        if self.blocks:
+            return sum(plane.words for plane in self.blocks.format.planes)
+        return self.weight_storage.bits
+
+    @property
     def weight_storage(self) -> Storage:
-        """How `b`'s elements are stored, which names the kernel and sets the length of a load."""
         weight = self.b
         while weight.inputs:
             weight = weight.inputs[0]
@@ -104,19 +108,8 @@ class Product:
         return as_given and all(x.dtype is DType.F16 for x in self.task.node.inputs[:2])
 
     def kernel_name(self, algorithm: str) -> str:
-        storage = self.weight_storage
-        return f"{storage.replace('float', 'f')}_{algorithm}"
-
-    def packed_int4(self, block: int) -> PackedInt4 | None:
-        """The codes, scales and group of an int4 weight in which each `block` of a row has one scale."""
-        if (weight := self.quantized) is None:
-            return None
-        codes, scales = weight.inputs
-        assert isinstance(weight.op, Dequantize)
-        whole = weight.op.group % block == 0 and expr.divides(block, self.k)
-        if not (whole and isinstance(codes.op, Stored) and codes.op.storage is Storage.I4):
-            return None
-        return PackedInt4(codes.op, reshape(scales, (self.halves, self.n, scales.shape[1])), weight.op.group)
+        weights = self.blocks.format.name if self.blocks else self.weight_storage.replace("float", "f")
+        return f"{weights}_{algorithm}"
 
     def tiles(self, rows: int, weight_rows: int) -> tuple[Size, Size]:
         """How many tiles cover the result, down and across. A gated tile takes its rows from both halves."""

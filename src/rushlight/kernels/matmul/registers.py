@@ -23,7 +23,7 @@ def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
         launches, product = product.prepared()
         yield from launches
     rounding, product = product.rounded_inline(kernel)
-    run = 8 if product.weight_storage.bits < 32 and expr.divides(8, product.k) else 4
+    run = 8 if product.weight_bits < 32 and expr.divides(8, product.k) else 4
     kernel.reader("load_a", product.a, run=run, tile=(1, rows, run))
     kernel.reader("load_b", product.b, run=run, tile=(1, 4, run))
     if product.gain is not None:

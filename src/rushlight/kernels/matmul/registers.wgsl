@@ -1,3 +1,5 @@
+$ include "matmul/gate.wgsl"
+
 // Each thread sums {{ rows }} x 4 results by itself, with no barrier.
 $ macro vector(name, index)
 {{- name }}{{ "[%d]" % index if run > 4 else "" -}}
@@ -58,6 +60,6 @@ $ for h in range(halves)
   sum{{ i }}_{{ h }} *= scale{{ i }};
 $ endfor
 $ endif
-  store(batch, row + {{ i }}, quad, {{ "silu4(sum%d_0) * sum%d_1" % (i, i) if halves == 2 else "sum%d_0" % i }});
+  store(batch, row + {{ i }}, quad, {{ "gate4(sum%d_0) * sum%d_1" % (i, i) if halves == 2 else "sum%d_0" % i }});
 $ endfor
 }

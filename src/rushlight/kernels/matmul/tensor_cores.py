@@ -64,22 +64,18 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
     profile = product.task.profile
     kernel = Kernel(name, product.task)
     columns = tile.n // product.halves
-    packed = product.packed_int4(32)
+    blocks = product.blocks
     if product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
     if product.quantized is not None:
-        launch, product, factors = _halve_rows(product, interleave=packed is not None)
+        launch, product, factors = _halve_rows(product)
         kernel.reader("load_factor", factors, tile=(tile.m,))
         yield launch
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
-        if packed and operand is product.b:
-            kernel.raw_reader("load_codes", packed.codes, 4)
-            kernel.reader(
-                "load_scale",
-                packed.scales,
-                tile=(1, Unused(columns), 1 if expr.divides(tile.step, product.k) else None),
-            )
+        if blocks and operand is product.b:
+            edges = (1, Unused(columns), Unused(tile.step))
+            kernel.block_reader("load_b", blocks, product.b.shape, tile=edges)
         elif runs_along_k(operand):
             kernel.half_reader(reader, operand, tile=(1, Unused(rows), tile.step))
         else:
@@ -105,15 +101,12 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         halves=product.halves,
         a_along_k=runs_along_k(product.a),
         b_along_k=runs_along_k(product.b),
-        packed=packed is not None,
-        blocks_per_scale=packed and packed.group // 32,
+        format=blocks and blocks.format,
         scaled=product.quantized is not None,
-        n=product.n,
-        k=product.k,
     )
 
 
-def _halve_rows(product: Product, *, interleave: bool) -> tuple[Launch, Product, Value]:
+def _halve_rows(product: Product) -> tuple[Launch, Product, Value]:
     """A dispatch that norms and rounds the activations; the product that remains; and each row's factor."""
     kernel = Kernel("halve_rows", product.task)
     halves, factors = scratch("halves", product.a.shape, DType.F16), scratch("factors", (product.m,))
@@ -130,6 +123,6 @@ def _halve_rows(product: Product, *, interleave: bool) -> tuple[Launch, Product,
         runs=product.k // 8,
         k=product.k,
         eps=product.eps_literal,
-        interleave=interleave,
+        format=product.blocks and product.blocks.format,
     )
     return launch, replace(product, a=halves(), gain=None), factors()

@@ -3,6 +3,7 @@ $ from "subgroup_matrices.wgsl" import aliases, load, save
 // Operands are fetched one step ahead and staged as f16, a band for each row or column of subgroups, in
 // lines padded by one vec4 so that they spread over the banks.
 {{ aliases(size) }}
+$ include "matmul/gate.wgsl"
 $ set band_a = tile_m // teams_m
 $ set band_b = tile_n // teams_n
 $ set down = band_a // size
@@ -11,7 +12,7 @@ $ set columns = band_b // halves
 $ set width_a = (step if a_along_k else band_a) // 8
 $ set width_b = (step if b_along_k else band_b) // 8
 $ set runs_a = tile_m * step // 8 // threads
-$ set runs_b = tile_n * step // (32 if packed else 8) // threads
+$ set runs_b = tile_n * step // (32 if format else 8) // threads
 $ set spill = size * 2 // 4 + 1
 var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ teams_m }}>;
 var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ teams_n }}>;
@@ -41,35 +42,27 @@ fn stage_a(i: i32, halves: vec4u) {
 }
 
 // A gated band holds the same columns of both halves.
-$ set place_b = "place(i, %d, %d)" % (band_b if b_along_k else step, step // 32 if packed else width_b)
-$ if packed
-struct Block { codes: vec4u, scale: f32 }
-
-fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> Block {
+$ set place_b = "place(i, %d, %d)" % (band_b if b_along_k else step, step // 32 if format else width_b)
+$ if format
+$ set name = format.name
+fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> {{ name }}_block {
   let at = {{ place_b }};
-  let half = at.line / {{ columns }};
   let row = (tile.x * {{ teams_n }} + at.band) * {{ columns }} + at.line % {{ columns }};
-  let block = done * {{ step // 32 }} + at.piece;
-  let codes = load_codes((half * {{ n }} + min(row, {{ n }} - 1)) * {{ k // 32 }} + min(block, {{ k // 32 - 1 }}));
-  return Block(codes, load_scale(half, row, block / {{ blocks_per_scale }}));
+  return load_b(at.line / {{ columns }}, row, done * {{ step // 32 }} + at.piece);
 }
 
-// A nibble under a half's exponent reads as that nibble plus 1024, or plus 64 from four bits higher.
-fn dequantize(word: u32, scale: f16) -> vec4u {
-  let low = (vec2u(word, word >> 8u) & vec2u(0x000f000fu)) | vec2u(0x64006400u);
-  let high = (vec2u(word, word >> 8u) & vec2u(0x00f000f0u)) | vec2u(0x54005400u);
-  return vec4u(
-    bitcast<u32>((bitcast<vec2h>(low.x) - 1032.0h) * scale),
-    bitcast<u32>((bitcast<vec2h>(high.x) - 72.0h) * scale),
-    bitcast<u32>((bitcast<vec2h>(low.y) - 1032.0h) * scale),
-    bitcast<u32>((bitcast<vec2h>(high.y) - 72.0h) * scale),
-  );
+// A quad as two pairs of halves. A code under this exponent reads as itself plus 1024.
+fn dequantize(block: {{ name }}_block, quad: u32) -> vec2u {
+  let codes = {{ name }}_codes(block, quad);
+  let raised = (vec2u(codes, codes >> 8u) & vec2u(0x00ff00ffu)) | vec2u(0x64006400u);
+  let centred = bitcast<vec4h>(raised) - {{ 1024 + format.zero }}.0h;
+  return bitcast<vec2u>(centred * f16({{ name }}_scale(block, quad)){{ " - f16(%s_minimum(block, quad))" % name if format.minimum }});
 }
 
-fn stage_b(i: i32, block: Block) {
+fn stage_b(i: i32, block: {{ name }}_block) {
   let at = {{ place_b }};
 $ for j in range(4)
-  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece * 4 + {{ j }}] = dequantize(block.codes[{{ j }}], f16(block.scale));
+  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece * 4 + {{ j }}] = vec4u(dequantize(block, {{ 2 * j }}u), dequantize(block, {{ 2 * j + 1 }}u));
 $ endfor
 }
 $ else
@@ -159,7 +152,7 @@ $ for r in range(0, size * quads, lanes)
     let cell = at.line * {{ spill }} + at.piece;
     let factor = {{ "load_factor(row)" if scaled else "1.0" }};
     let y = spilled[team][cell] * factor;
-    store(batch, row, quad, {{ "silu4(y) * spilled[team][cell + %d] * factor" % quads if halves == 2 else "y" }});
+    store(batch, row, quad, {{ "gate4(y) * spilled[team][cell + %d] * factor" % quads if halves == 2 else "y" }});
   }
 $ endfor
   workgroupBarrier();

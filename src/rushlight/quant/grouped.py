@@ -1,11 +1,14 @@
-"""Rounding weights to integer codes, with one f16 scale for each group of neighbours in a row."""
+"""int4 and int8: signed codes, with one scale for each group of neighbours in a row.
+
+PyTorch's quantised weights have this form, and it is the one that Rushlight quantises checkpoints to.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from rushlight.core.dtypes import Array, DType, pack_int4
-from rushlight.frontends.hf.weights import GROUP
+from rushlight.quant.format import BLOCK, Plane, WeightFormat
 
 METHOD = 3
 """Raise it whenever the results change, so that cached ones are made again."""
@@ -15,10 +18,31 @@ _REACHES = (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5)
 _TINY = np.float32(1e-30)
 
 
+def grouped(dtype: DType, group: int) -> WeightFormat:
+    """`dtype` is int4 or int8, and `group` is a whole number of blocks."""
+    is_int4 = dtype is DType.I4
+    return WeightFormat(
+        dtype.value,
+        planes=(Plane("codes", dtype, BLOCK), Plane("scales", DType.F16, 1, blocks=group // BLOCK)),
+        decode=lambda codes, scales: codes.reshape(len(scales), -1) * scales,
+        bits=dtype.bits,
+        zero=1 << dtype.bits - 1,
+        codes="(block.codes[quad / 2u] >> (quad % 2u * 4u)) & 0x0f0f0f0fu"
+        if is_int4
+        else "block.codes[quad / 4u][quad % 4u] ^ 0x80808080u",
+        scale="block.scales",
+        group=group,
+        evens_first=is_int4,
+    )
+
+
+INT4, INT8 = grouped(DType.I4, BLOCK), grouped(DType.I8, BLOCK)
+
+
 def quantize(rows: Array, dtype: DType) -> tuple[Array, Array]:
     """The codes (packed, for int4) and the scales of f32 rows. NaN or overflow shows in the scales."""
     # With one group to a column, NumPy's reductions run along whole vectors.
-    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)
+    groups = np.ascontiguousarray(rows.reshape(-1, BLOCK).T)
     highest, lowest = groups.max(axis=0), groups.min(axis=0)
     with np.errstate(all="ignore"):
         if dtype is DType.I8:
