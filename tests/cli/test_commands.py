@@ -88,7 +88,7 @@ def unsupported_ops():
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (programs.layer_weights(), "it is a .ptd"),
         (programs.layer()[:300], "truncated"),
-        (programs.layer(backend="XnnpackBackend"), "'XnnpackBackend'; export it with VulkanPartitioner"),
+        (programs.layer(backend="CoreMLBackend"), "'CoreMLBackend'; export it with VulkanPartitioner"),
         (unsupported_ops(), "custom.first, custom.second, custom.third"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

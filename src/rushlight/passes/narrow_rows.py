@@ -15,6 +15,7 @@ from rushlight.ir.attention import Attention
 from rushlight.ir.elementwise import Map
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.matmul import Linear
+from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm
 from rushlight.ir.views import View, dense_strides, reshape, strided
 
@@ -83,7 +84,7 @@ def _operand_windows(value: Value, window: Window) -> list[Window | None] | None
         return [window] * len(operands)
     if isinstance(op, View) and op.is_dense:
         return [Window(op.offset + window.start, window.length)]
-    if isinstance(op, Linear | Norm):
+    if isinstance(op, Linear | Norm | RoundRows):
         axes = 1
     elif isinstance(op, Attention) and value.shape[0] == 1 and len(operands) == 3:
         axes = 2

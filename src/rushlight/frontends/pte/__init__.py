@@ -12,6 +12,7 @@ from rushlight.formats.files import File, blaming, contents
 from rushlight.formats.ptd import read_ptd
 from rushlight.formats.pte import read_pte
 from rushlight.frontends.pte.methods import op_names, trace_method
+from rushlight.frontends.recorded_guards import with_recorded_guards
 from rushlight.ops import require_lowerings
 
 
@@ -26,4 +27,5 @@ def load_pte(file: File, data: Sequence[File], cache_dtype: DType) -> dict[str, 
     with blaming(file):
         methods = read_pte(contents(file), external)
         require_lowerings(name for method in methods for name in op_names(method))
-        return {method.name: ir.trace(partial(trace_method, method, cache_dtype)) for method in methods}
+        graphs = {method.name: ir.trace(partial(trace_method, method, cache_dtype)) for method in methods}
+        return with_recorded_guards(graphs)
