@@ -46,18 +46,32 @@ class Repository:
         offline = "the Hugging Face Hub cannot be reached: check the network connection and HF_HUB_OFFLINE"
         return FormatError(f"{what}; {offline if self.unreachable else remedy}")
 
+    def read(self, file: str) -> bytes | None:
+        try:
+            return None if (path := self.find(file)) is None else path.read_bytes()
+        except OSError as error:
+            raise FormatError(f"{file} cannot be read: {error.strerror}") from error
+
     def text(self, file: str) -> str | None:
-        if (path := self.find(file)) is None:
+        """UTF-8, less the byte-order mark and the carriage returns that Windows tools add."""
+        if (data := self.read(file)) is None:
+            return None
+        with suppress(UnicodeError):
+            if b"\0" not in data:  # UTF-16 is full of these, and can be valid UTF-8 too.
+                return data.decode("utf-8-sig").replace("\r\n", "\n")
+        raise FormatError(f"{file} is not UTF-8 text; save it as UTF-8")
+
+    def json_text(self, file: str) -> str | None:
+        """Decoded as `json.loads` decodes bytes, for a parser that takes only text."""
+        if (data := self.read(file)) is None:
             return None
         try:
-            data = path.read_bytes()
-            # Windows tools add byte-order marks and carriage returns, and some write UTF-16.
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-        except (OSError, UnicodeError) as error:
-            raise FormatError(f"{file} cannot be read: {error}") from error
+            return data.decode(json.detect_encoding(data))
+        except UnicodeError as error:
+            raise FormatError(f"{file} cannot be read: {error}; save it as UTF-8") from error
 
     def json(self, file: str) -> dict[str, Any] | None:
-        if (text := self.text(file)) is None:
+        if (text := self.json_text(file)) is None:
             return None
         try:
             values = json.loads(text)
