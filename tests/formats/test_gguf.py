@@ -1,5 +1,7 @@
 """The GGUF reader, against the `gguf` package, and on files that are damaged or hostile."""
 
+import contextlib
+import random
 import struct
 import tracemalloc
 
@@ -11,6 +13,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 import rushlight
 from rushlight.formats import gguf as reader
 from rushlight.formats.gguf import read_gguf
+from tests.support import gguf_fuzzing
 from tests.support.gguf_files import Writer
 
 VALUES = {
@@ -155,3 +158,15 @@ def test_a_file_cut_anywhere_is_refused():
 def test_a_header_has_a_limit():
     with pytest.raises(rushlight.Error, match="limit of 64 MiB"):
         read(file([key(b"a", 8, struct.pack("<Q", 64 << 20))]) + bytes(64 << 20))
+
+
+@pytest.mark.parametrize("count", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_mutations_load_or_are_refused(count):
+    for seed in gguf_fuzzing.seeds():
+        gguf_fuzzing.load(seed)
+        generator, loaded = random.Random(count), 0
+        for _ in range(count):
+            with contextlib.suppress(rushlight.Error):
+                gguf_fuzzing.load(gguf_fuzzing.mutate(seed, generator))
+                loaded += 1
+        assert 0 < loaded < count

@@ -28,6 +28,16 @@ class Writer(gguf.GGUFWriter):
             return struct.pack("<IIQ", vtype, GGUFValueType.STRING, 0)
         return super()._pack_val(val, vtype, add_vtype, sub_type)
 
+    def update(self, metadata):
+        """Adds or replaces keys. None removes one."""
+        for key, value in metadata.items():
+            self.kv_data[0].pop(key, None)
+            if value is not None:
+                is_count = type(value) is int and value >= 0
+                self.add_key_value(
+                    key, value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value)
+                )
+
     def finish(self):
         """Gives the first part's path."""
         self.write_header_to_file()
@@ -172,10 +182,7 @@ def write_gguf(folder, path, *, types="F16", pre="gpt-2", metadata=None, tensors
     writer.add_name(Path(path).stem)
     family.settings(writer, config)
     add_vocabulary(writer, folder, config["vocab_size"], pre)
-    for key, value in (metadata or {}).items():
-        writer.kv_data[0].pop(key, None)
-        if value is not None:
-            writer.add_key_value(key, value, GGUFValueType.get_type(value))
+    writer.update(metadata or {})
 
     tensors = {
         name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()
@@ -186,6 +193,15 @@ def write_gguf(folder, path, *, types="F16", pre="gpt-2", metadata=None, tensors
         chosen = "F32" if x.ndim == 1 else types(name) if callable(types) else types
         kind = GGMLQuantizationType[chosen]
         writer.add_tensor(name, gguf.quantize(x.astype(np.float32), kind), raw_dtype=kind)
+    return writer.finish()
+
+
+def write_metadata(path, metadata, blocks=None):
+    """A file of just these keys, and a tensor for each of `blocks`, which are bytes by their type's name."""
+    writer = Writer(path, "llama")
+    writer.update(metadata)
+    for name, data in (blocks or {}).items():
+        writer.add_tensor(name, data, raw_dtype=GGMLQuantizationType[name])
     return writer.finish()
 
 
@@ -209,7 +225,7 @@ def add_vocabulary(writer, folder, size, pre):
     special = gguf.SpecialVocab(folder, load_merges=bool(definition["model"]["merges"]), n_vocab=size)
     special.add_to_gguf(writer, quiet=True)
     if not special.merges:
-        writer.add_key_value(gguf.Keys.Tokenizer.MERGES, [], GGUFValueType.ARRAY)
+        writer.update({gguf.Keys.Tokenizer.MERGES: []})
 
 
 def _convert(model, path, pre="gpt-2"):
