@@ -1,5 +1,9 @@
+import io
+import os
 import re
+import stat
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ import rushlight
 from tests.support import programs
 from tests.support.cli import cli
 from tests.support.fuzzing import around
-from tests.support.processes import output_of, python
+from tests.support.processes import output_of, piped, python
 from tests.support.pte_writer import Delegate, Method, pte
 
 
@@ -68,6 +72,101 @@ def test_a_failed_write_leaves_the_old_output_and_nothing_else(folder, monkeypat
         error_of("run", "layer.pte", "x.npz", "-o", "y.npz") == "cannot write y.npz: No space left on device"
     )
     assert ((folder / "y.npz").read_bytes(), set(folder.iterdir())) == (b"old", before)
+
+
+def holds_the_result(data):
+    with np.load(io.BytesIO(data)) as saved:
+        return np.allclose(saved["arr_0"], programs.layer_result(programs.rows()), atol=1e-5)
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="It needs links, FIFOs or /dev.")
+
+
+@posix_only
+def test_run_writes_through_links_and_keeps_a_files_permissions(folder):
+    (folder / "far").mkdir()
+    link, target = folder / "y.npz", folder / "far" / "real.npz"
+    link.symlink_to("far/real.npz")
+    assert cli("run", "layer.pte", "x.npz", "-o", link).code == 0
+    assert link.is_symlink() and holds_the_result(target.read_bytes())
+    target.write_bytes(b"old")
+    target.chmod(0o600)
+    assert cli("run", "layer.pte", "x.npz", "-o", link).code == 0
+    assert link.is_symlink() and holds_the_result(target.read_bytes())
+    assert (stat.S_IMODE(target.stat().st_mode), list(target.parent.iterdir())) == (0o600, [target])
+    (folder / "loop").symlink_to("loop")
+    assert "cannot write loop" in error_of("run", "layer.pte", "x.npz", "-o", "loop")
+
+
+@posix_only
+def test_run_reads_and_writes_fifos(folder):
+    given, taken = folder / "in", folder / "out"
+    os.mkfifo(given)
+    os.mkfifo(taken)
+    reader = os.open(taken, os.O_RDONLY | os.O_NONBLOCK)  # The pipe has room for the whole result.
+    threading.Thread(target=given.write_bytes, args=[(folder / "x.npz").read_bytes()], daemon=True).start()
+    assert cli("run", "layer.pte", given, "-o", taken).code == 0
+    with os.fdopen(reader, "rb") as stream:
+        assert taken.is_fifo() and holds_the_result(stream.read())
+
+
+@posix_only
+def test_run_writes_to_a_device_and_leaves_it_one(folder):
+    """The device is a terminal of our own, since a failure on /dev/null would damage the machine."""
+    ours, theirs = os.openpty()
+    with os.fdopen(ours, "rb", buffering=0) as screen, os.fdopen(theirs, "wb"):
+        assert cli("run", "layer.pte", "x.npz", "-o", os.ttyname(theirs)).code == 0
+        assert screen.read(2) == b"PK" and stat.S_ISCHR(os.lstat(os.ttyname(theirs)).st_mode)
+
+
+@posix_only
+def test_run_sends_only_the_arrays_down_a_pipe(folder):
+    arguments = "run", "layer.pte", "/dev/fd/0", "-o", "/dev/fd/1"
+    finished = piped((folder / "x.npz").read_bytes(), "-m", "rushlight", *arguments, cwd=folder)
+    assert holds_the_result(finished.stdout) and b"output 0" not in finished.stdout
+
+
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert cli("run", f"~/{folder.name}/layer.pte", "x.npz", "--output=~/y.npz").code == 0
+    assert cli("bundle", f"~/{folder.name}/layer.pte", "--output=~/site").code == 0
+    assert cli("run", "~/site", "x.npz", "-o", "~y.npz").code == 0
+    assert (tmp_path / "y.npz").read_bytes() == (folder / "~y.npz").read_bytes()
+    monkeypatch.setenv("RUSHLIGHT_CACHE", "~/c")
+    assert cli("cache").out.endswith(f" in {tmp_path / 'c'}\n")
+    monkeypatch.delenv("RUSHLIGHT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/c")
+    assert cli("cache").out.endswith(f" in {tmp_path / 'c' / 'rushlight'}\n")
+
+
+@pytest.mark.parametrize("command", ["run", "inspect"])
+@pytest.mark.parametrize(
+    ("model", "file", "expected"),
+    [
+        ("Qwen/Qwen2.5-0.5B", None, "`rushlight generate Qwen/Qwen2.5-0.5B PROMPT`"),
+        ("owner/repo:Q4_K_M", None, "`rushlight generate owner/repo:Q4_K_M PROMPT`"),
+        ("my llama", "my llama/config.json", '`rushlight generate "my llama" PROMPT`'),
+        ("llama/model.safetensors", "llama/model.safetensors", "`rushlight generate llama PROMPT`"),
+        ("llama.gguf", "llama.gguf", "`rushlight generate llama.gguf PROMPT`"),
+        ("net.pt2", "net.pt2", "give torch.export.load(path) to rushlight.compile"),
+        ("net.onnx", "net.onnx", "does not read ONNX; give the model's PyTorch module to rushlight.compile"),
+        ("net.pth", "net.pth", "PyTorch module to rushlight.compile"),
+        ("models/absent.pte", None, "there is no such file"),
+        ("models/absent", "models/other", "there is no such file"),
+        ("notes", "notes/a.txt", "is not a bundle"),
+    ],
+)
+def test_another_kind_of_model_gets_the_command_that_takes_it(folder, command, model, file, expected):
+    if file:
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(b"PK\x03\x04 or anything else")
+    assert expected in error_of(command, model)
+
+
+def test_a_pte_loads_under_any_name(folder):
+    (folder / "layer.pte").rename("layer.pt2")
+    assert cli("run", "layer.pt2", "x.npz").code == 0
 
 
 def unsupported_ops():

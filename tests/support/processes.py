@@ -11,10 +11,18 @@ PATIENCE = 300
 
 
 def python(*arguments, executable=sys.executable, cwd=ROOT, **environment) -> subprocess.CompletedProcess:
-    command = [executable, *map(str, arguments)]
+    return _run([executable, *arguments], environment, cwd=cwd, encoding="utf-8")
+
+
+def piped(given: bytes, *arguments, cwd=ROOT, **environment) -> subprocess.CompletedProcess:
+    """With bytes on standard input. Its output stays bytes."""
+    return _run([sys.executable, *arguments], environment, cwd=cwd, input=given)
+
+
+def _run(command, environment, **options):
     variables = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(
-        command, cwd=cwd, env=variables, capture_output=True, encoding="utf-8", timeout=PATIENCE
+        [*map(str, command)], env=variables, capture_output=True, timeout=PATIENCE, **options
     )
 
 

@@ -9,9 +9,10 @@ from typing import TypeGuard
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.model import Model
+from rushlight.api.other_models import is_checkpoint, remedy_for
 from rushlight.api.program import Program
 from rushlight.core.dtypes import float_type
-from rushlight.core.errors import InputError
+from rushlight.core.errors import FormatError, InputError
 from rushlight.core.time_limit import seconds_for, seconds_left, time_limit
 from rushlight.formats.files import File, size_of
 from rushlight.frontends.pte import load_pte
@@ -46,7 +47,10 @@ def load(
 
 
 def is_bundle(source: File) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112 (it never raises)
+    """Any folder but a checkpoint. `Bundle` says what is wrong with one that holds something else."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return os.path.isdir(source) and not is_checkpoint(Path(source))  # noqa: PTH112 (it never raises)
 
 
 def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, precision: str) -> Model:
@@ -57,5 +61,10 @@ def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, 
     files = list(files)
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
     with time_limit(seconds_for(max(map(size_of, [source, *files])))):
-        graphs = load_pte(source, files, cache_dtype)
+        try:
+            graphs = load_pte(source, files, cache_dtype)
+        except FormatError as error:
+            if isinstance(source, str | os.PathLike) and (remedy := remedy_for(Path(source))):
+                raise FormatError(f"cannot load {source}: it is not a .pte or a bundle; {remedy}") from error
+            raise
         return Model(graphs, activations, planning_seconds=seconds_left())

@@ -1,4 +1,7 @@
-"""The folder of quantised weights: one file for each model and format, and a folder of its companions."""
+"""The cache of quantised weights: one file for each model and format.
+
+Beside each is a folder of its companions: small files that were made from it, such as compiled plans.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ _COMPANIONS = ".rushlight-plans"
 _MOST_COMPANIONS = 8
 _MEMOS = "memos-1"  # Release 0.1 wrote it, and nothing reads it.
 _ABSENT = "absent-downloads"
+_SHARING_VIOLATION = 32  # Windows' error for removing a file that a program has open or mapped.
 
 Arrays = Callable[[], Iterable[tuple[str, Array]]]
 
@@ -44,21 +48,22 @@ def forget_absences() -> None:
 
 
 def forget_shortcuts() -> None:
-    """The memos and every companion, even those whose weights are gone."""
+    """Remove every companion, even those whose weights are gone, and what earlier releases left."""
     for folder in (cache_folder() / _MEMOS, *cache_folder().glob(f"*{_COMPANIONS}")):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def cached(model: str, weights: str, fingerprint: str, make: Arrays) -> CacheFile:
-    """The arrays that `make` gives. One that is stale or damaged is made again in its place."""
+    """A file of the arrays that `make` gives, from the cache. A stale or damaged one is made again."""
     about = {"model": model, "weights": weights, "fingerprint": fingerprint}
     path = _path(about)
     try:
         return _open_if_current(path, about) or _fill(path, about, make)
     except (OSError, InputError, NotImplementedError) as error:
-        logging.getLogger("rushlight").warning(
-            "rushlight: quantised weights cannot be cached (%s); set RUSHLIGHT_CACHE to another folder", error
-        )
+        reason = f"{error}; set RUSHLIGHT_CACHE to another folder"
+        if _is_in_use(error):
+            reason = f"an earlier version of {model} is still loaded; close the program that uses it"
+        logging.getLogger("rushlight").warning("rushlight: quantised weights cannot be cached: %s", reason)
     try:
         with tempfile.TemporaryFile() as file:
             write_cache_file(file, about, make())
@@ -79,7 +84,7 @@ def open_companion(weights: CacheFile, name: str, fingerprint: str) -> CacheFile
 def keep_companion(
     weights: CacheFile, name: str, fingerprint: str, arrays: Iterable[tuple[str, Array]]
 ) -> None:
-    """It only saves time, so it may fail. The oldest make way for it."""
+    """Store a companion, and remove the oldest if there are too many. It only saves time, so it may fail."""
     path, about = _companion(weights, name, fingerprint)
     with suppress(OSError, InputError):
         if _path(weights.about).exists():
@@ -94,13 +99,10 @@ def entries() -> list[Entry]:
     found = []
     for path in [*cache_folder().glob(f"*{_WHOLE}"), *cache_folder().glob(f"*{_PARTIAL}")]:
         try:
-            with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                about = CacheFile(file).about
+            size = path.stat().st_size
+            about = _about(path)
         except FileNotFoundError:
             continue
-        except FormatError as error:
-            about = {"model": "(unfinished)" if path.suffix == _PARTIAL else f"(unusable: {error})"}
         with suppress(OSError):
             size += sum(map(os.path.getsize, path.with_suffix(_COMPANIONS).iterdir()))
         found.append(Entry(path, size, str(about.get("model")), str(about.get("weights", ""))))
@@ -108,7 +110,7 @@ def entries() -> list[Entry]:
 
 
 def remove(entry: Entry) -> bool:
-    """False if another process is writing it."""
+    """False if it is in use: another process is writing it, or on Windows a program has it loaded."""
     from filelock import FileLock, Timeout
 
     try:
@@ -117,7 +119,25 @@ def remove(entry: Entry) -> bool:
             shutil.rmtree(entry.path.with_suffix(_COMPANIONS), ignore_errors=True)
     except Timeout:
         return False
+    except OSError as error:
+        if _is_in_use(error):
+            return False
+        raise
     return True
+
+
+def _about(path: Path) -> Mapping[str, str]:
+    if path.suffix == _PARTIAL:  # On Windows, its writer could not rename it while we had it open.
+        return {"model": "(unfinished)"}
+    try:
+        with path.open("rb") as file:
+            return CacheFile(file).about
+    except FormatError as error:
+        return {"model": f"(unusable: {error})"}
+
+
+def _is_in_use(error: Exception) -> bool:
+    return getattr(error, "winerror", None) == _SHARING_VIOLATION
 
 
 def _path(about: Mapping[str, str]) -> Path:
@@ -149,6 +169,7 @@ def _fill(path: Path, about: Mapping[str, str], make: Arrays) -> CacheFile:
     with FileLock(path.with_suffix(_LOCK)):
         if finished_meanwhile := _open_if_current(path, about):
             return finished_meanwhile
+        path.unlink(missing_ok=True)  # Where Windows refuses this, it does so before the weights are made.
         with replacing(path, path.with_suffix(_PARTIAL)) as file:
             write_cache_file(file, about, make())
         with path.open("rb") as file:

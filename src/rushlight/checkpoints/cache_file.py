@@ -26,7 +26,7 @@ _SUMMING_THREADS = 8
 
 
 class CacheFile:
-    """It is mapped, so it stays whole even if another process replaces or removes it."""
+    """A mapped file. It stays whole if another process replaces or removes it, which Windows forbids."""
 
     def __init__(self, file: IO[bytes]) -> None:
         try:
@@ -46,7 +46,7 @@ class CacheFile:
         return len(self._data)
 
     def is_intact(self) -> bool:
-        """A sum, unlike a CRC, runs at the speed of memory, and every start waits for it."""
+        """Every start waits for this check, so it is a sum, which is several times faster than a CRC."""
         if len(self._data) % 8:
             return False
         parts = np.array_split(np.frombuffer(self._data, "<u8")[:-1], _SUMMING_THREADS)
@@ -64,7 +64,7 @@ class CacheFile:
         return np.frombuffer(self._data, np.uint8, size, offset)
 
     def place_of(self, data: Array) -> list[int] | None:
-        """The offset and size of bytes that lie in this file, and are not a copy."""
+        """The offset and size of an array that is a view of this file, or None for any other."""
         offset = data.ctypes.data - self.at(0, self.size).ctypes.data
         return [offset, data.nbytes] if data.flags.c_contiguous and 0 <= offset < self.size else None
 

@@ -5,7 +5,6 @@ Those files import the engine inside their functions, so that `--help` and a usa
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 from importlib import import_module
@@ -14,6 +13,8 @@ from typing import Annotated
 import typer
 
 import rushlight
+from rushlight.cli.paths import with_home_expanded
+from rushlight.cli.streams import set_up_streams
 
 _COMMANDS = ("generate", "chat", "serve", "run", "inspect", "profile", "bench", "bundle", "cache", "devices")
 
@@ -42,16 +43,16 @@ def application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in _COMMANDS:
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command(name)(with_home_expanded(getattr(import_module(f"{__name__}.{name}"), name)))
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. An error takes one line, or a traceback if RUSHLIGHT_DEBUG is set."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot encode.
-        sys.stdout.reconfigure(errors="replace")
+    set_up_streams()
     try:
-        application()(arguments, prog_name="rushlight")
+        # On Windows, Typer would otherwise expand wildcards and variables in every argument, even a prompt.
+        application()(arguments, prog_name="rushlight", windows_expand_args=False)
     except (rushlight.Error, OSError) as error:
         if os.environ.get("RUSHLIGHT_DEBUG"):
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ def read_arrays(path: Path) -> list[Array]:
     """The arrays of an `.npz` in the order that they were saved, or the one in an `.npy`."""
     try:
         with path.open("rb") as stream:
-            saved = np.load(stream, allow_pickle=False)
+            saved = np.load(stream if stream.seekable() else io.BytesIO(stream.read()), allow_pickle=False)
             return [saved] if isinstance(saved, np.ndarray) else list(saved.values())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error

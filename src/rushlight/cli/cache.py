@@ -29,12 +29,17 @@ def cache(
     chosen = [e for e in entries() if model is None or e.model in (model, str(Path(model).resolve()))]
     if model is not None and not chosen:
         raise rushlight.Error(f"nothing is cached for {model}; `rushlight cache list` shows what is")
+    in_use = []
     if action is Action.CLEAR:
         forget_absences()
         if model is None:
             forget_shortcuts()
-        chosen = [entry for entry in chosen if remove(entry)]
+        in_use = [entry for entry in chosen if not remove(entry)]
+        chosen = [entry for entry in chosen if entry not in in_use]
     for entry in chosen:
         print(f"{entry.size / 1e6:8,.1f} MB  {entry.weights:4}  {entry.model}")
     verb = "cleared from" if action is Action.CLEAR else "in"
     print(f"{sum(entry.size for entry in chosen) / 1e6:8,.1f} MB {verb} {cache_folder()}")
+    if in_use:
+        names = ", ".join(dict.fromkeys(entry.model for entry in in_use))
+        raise rushlight.Error(f"a running program is using the weights of {names}; close it, and clear again")

@@ -12,6 +12,7 @@ import typer
 import rushlight
 from rushlight.cli import options
 from rushlight.cli.language import generation_options, open_llm, opening, print_pieces
+from rushlight.cli.streams import standard_input
 from rushlight.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -51,8 +52,9 @@ def chat(
                 "or `rushlight generate`"
             )
         messages = opening(system)
-        for text in _typed():
-            messages = opening(system) if text == "/clear" else _converse(llm, messages, text, settings)
+        with standard_input():
+            for text in _typed():
+                messages = opening(system) if text == "/clear" else _converse(llm, messages, text, settings)
 
 
 def _converse(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
 
 from rushlight.cli import options
 from rushlight.cli.language import generation_options, open_llm, opening, print_pieces
+from rushlight.cli.streams import standard_input
 from rushlight.core.errors import InputError
 
 
@@ -42,7 +42,10 @@ def generate(
     """
     if raw and system is not None:
         raise InputError("--system needs the chat template; leave out --raw")
-    text, settings = sys.stdin.read() if prompt == "-" else prompt, generation_options(command.params)
+    text, settings = prompt, generation_options(command.params)
+    if prompt == "-":
+        with standard_input() as stream:
+            text = stream.read()
     with open_llm(command.params) as llm:
         is_chat = system is not None or (llm.has_chat_template and not raw)
         messages = [*opening(system), {"role": "user", "content": text}]

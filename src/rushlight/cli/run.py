@@ -9,6 +9,7 @@ import typer
 
 import rushlight
 from rushlight.cli import options
+from rushlight.cli.streams import is_standard_output
 
 
 def run(
@@ -37,7 +38,10 @@ def run(
         program = rushlight.load(model, data=data, device=device, kv_cache=kv_cache, precision=precision)
         results = program.load_method(method).execute(arrays)
     if output:
+        is_piped = is_standard_output(output)
         write_arrays(output, results)
+        if is_piped:  # A summary would become part of the file.
+            return
     for position, result in enumerate(results):
         if not hasattr(result, "shape"):
             print(f"output {position}: {result!r}")

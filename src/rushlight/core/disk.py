@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,22 +13,52 @@ from typing import BinaryIO
 from rushlight.core.errors import InputError
 
 
+def expand_home(path: str | os.PathLike[str]) -> str:
+    """A path whose first part is `~`, from the home folder. Any other comes back as it is."""
+    text = os.fspath(path)
+    return os.path.expanduser(text) if text[:2] in ("~", "~/", f"~{os.sep}") else text  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("RUSHLIGHT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight")
+        return Path(expand_home(chosen))
+    return Path(expand_home(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), "rushlight")
 
 
 @contextmanager
 def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all. A caller that names the draft must have it to itself."""
-    draft = draft or path.parent / f".{os.urandom(16).hex()}.partial"
+    """Write a file that appears whole or not at all. It is written as a draft, and then renamed.
+
+    A symbolic link, a FIFO or a device is written through, and stays what it is. A caller that names the
+    draft must be its only writer, and then no link is followed, since a rename cannot cross file systems.
+    """
+    try:
+        target = path if draft else Path(os.path.realpath(path))
+        if _exists(path) and not target.is_file():
+            yield (whole := io.BytesIO())  # Writers may seek, which a FIFO or a device cannot.
+            path.write_bytes(whole.getbuffer())
+        else:
+            yield from _through_draft(draft or target.parent / f".{os.urandom(16).hex()}.partial", target)
+    except OSError as error:
+        is_shared = os.name == "nt" and isinstance(error, PermissionError)
+        remedy = "; close any program that has it open" if is_shared else ""
+        raise InputError(f"cannot write {path}: {error.strerror}{remedy}") from error
+
+
+def _exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it raises for a loop of links."""
+    with suppress(FileNotFoundError):
+        return bool(path.stat())
+    return False
+
+
+def _through_draft(draft: Path, target: Path) -> Iterator[BinaryIO]:
     try:
         with draft.open("wb") as stream:
+            if os.name == "posix" and target.exists():
+                shutil.copymode(target, draft)
             yield stream
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        draft.replace(target)
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -1,4 +1,4 @@
-"""A progress bar on standard error, if a person is watching."""
+"""A progress bar on standard error, shown only on a terminal."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-# Quicker work needs no bar, and would be slowed by its imports.
+# Work that ends sooner shows no bar, and so does not pay for importing rich.
 _QUIET_SECONDS = 0.4
 
 

@@ -13,10 +13,10 @@ T = TypeVar("T")
 
 
 class Workers(Executor):
-    """After its `with` block no job runs, so the memory that jobs use may be freed. One thread submits.
+    """No job runs after its `with` block, so their memory can then be freed. Only one thread may submit.
 
-    `ThreadPoolExecutor` does not promise that. Ctrl-C inside its `submit` can leave a thread that it never
-    joins, or a lock held for which its threads then wait for ever.
+    `ThreadPoolExecutor` does not promise that: Ctrl-C inside its `submit` can leave a thread that it never
+    joins, or a held lock that its threads then wait on for ever.
     """
 
     def __init__(self, count: int, name: str) -> None:
@@ -47,7 +47,7 @@ class Workers(Executor):
             del job  # An idle thread must not keep a result alive.
 
     def _run(self, busy: threading.Lock, future: Future[Any], function: Callable[[], Any]) -> None:
-        """The future is touched only outside `busy`, since an interrupt may have left it locked."""
+        """Ctrl-C may leave a future's own lock held, so we never wait for that while holding `busy`."""
         if future.set_running_or_notify_cancel():
             try:
                 with busy:
