@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 import rushlight
+from tests.support.export_speed import quick_exports  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,51 @@ def test_arguments_and_results_keep_their_structure(device):
         program(*args)
 
 
+class Masked(torch.nn.Module):
+    def forward(self, input_ids, Mask, extras=None):
+        return input_ids * 10 + Mask.sum() + extras["bias"]
+
+
+def test_a_bundle_follows_the_signature_and_takes_keywords(device, tmp_path):
+    ids, mask, extras = torch.tensor([1, 2]), torch.tensor([3, 4]), {"bias": torch.tensor(100)}
+    examples = {"extras": extras, "Mask": mask, "input_ids": ids}
+    shapes = {"extras": {"bias": None}, "Mask": {0: Dim("keys", max=4)}, "input_ids": None}
+    program = rushlight.compile(Masked(), kwargs=examples, dynamic_shapes=shapes, device=device)
+    program.bundle(tmp_path)
+    loaded, bias = rushlight.load(tmp_path, device=device), extras["bias"]
+    results = [
+        program(ids, mask, extras),
+        program.load_method("forward").execute([bias, mask, ids])[0],
+        loaded(ids, mask, bias),
+        loaded(ids, extras_bias=bias, Mask=torch.tensor([3, 3, 1])),
+    ]
+    assert [result.tolist() for result in results] == [[117, 127]] * 4
+    with pytest.raises(rushlight.Error, match=r"by name are \['Mask', 'extras_bias'\]"):
+        loaded(ids, input_ids=ids, Mask=mask)
+
+
+def test_a_positional_example_may_be_passed_by_keyword(device):
+    program = rushlight.compile(torch.nn.ReLU(), (torch.ones(2),), device=device)
+    assert program(input=torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+def test_what_a_float64_input_loses_is_said(device, caplog):
+    times = torch.arange(3, dtype=torch.float64)
+    program = rushlight.compile(Function(lambda x, t: t - t[0] + x), (times, times), device=device)
+    caplog.clear()
+    assert_close(program(times / 3, times / 7), times * 10 / 21, atol=1e-6, rtol=0)
+    assert not caplog.messages
+    for lost in (times + 1.7e9, times * 1e300):
+        with pytest.raises(rushlight.Error, match=r"input 1 is float64.* becomes (1700000000.0|inf)"):
+            program(times, lost)
+    for _ in range(2):
+        program(times * 1e-9 + 1, times * 1e6 + 1.7e9 + 1)
+    assert [message.split(" is ")[0] for message in caplog.messages] == [
+        "rushlight: input 0",
+        "rushlight: input 1",
+    ]
+
+
 def test_keyword_examples_must_be_a_dict(device):
     with pytest.raises(rushlight.Error, match="kwargs must be a dict"):
         rushlight.compile(Function(torch.neg), (torch.ones(2),), "model.pte", device=device)

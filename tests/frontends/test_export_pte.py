@@ -38,6 +38,18 @@ def test_scalar_inputs_are_dynamic_or_checked(device):
         program(x, 5, 2, False)
 
 
+@pytest.mark.parametrize("function", [torch.linalg.cross, lambda a, b: a.roll(1, 0) * 2])
+def test_ops_that_start_from_no_tensor(function, device):
+    inputs = torch.randn(2, 3), torch.randn(2, 3)
+    assert_close(round_trip(Function(function), inputs, device)(*inputs), function(*inputs))
+
+
+def test_an_input_changed_in_place_is_an_extra_first_result(device):
+    x = torch.tensor([-1.0, 2.0])
+    changed, result = round_trip(Function(lambda x: x.relu_() * 3), (x,), device)(x)
+    assert (x.tolist(), changed.tolist(), result.tolist()) == ([-1, 2], [0, 2], [0, 6])
+
+
 def test_results_in_a_structure_that_the_exporter_cannot_write(device):
     x = torch.randn(2, 3)
     assert_close(round_trip(Function(lambda x: x.max(1)), (x,), device)(x), tuple(x.max(1)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rushlight.testing.cases import collect
 from rushlight.testing.manifest import write_manifest
+from tests.support.export_speed import speed_up_exports
 
 ROOT = Path(__file__).resolve().parents[2]
 MANIFEST = ROOT / ".cache" / "manifest"
@@ -14,6 +15,7 @@ MANIFEST = ROOT / ".cache" / "manifest"
 @functools.cache
 def op_cases():
     cases = {case.name: case for case in collect([ROOT / "tests" / "ops"])}
+    speed_up_exports()
     gc.freeze()  # Otherwise the collector walks all of torch many times an export.
     return cases
 

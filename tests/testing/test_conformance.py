@@ -8,6 +8,11 @@ import pytest
 from tests.support.adapters import on_swiftshader
 
 
+@pytest.fixture(autouse=True)
+def quick_exports_in_children(monkeypatch):
+    monkeypatch.setenv("PYTEST_PLUGINS", "tests.support.export_speed")
+
+
 @pytest.mark.slow
 def test_a_slice_of_the_suite_passes_on_swiftshader():
     command = [sys.executable, "-m", "rushlight.testing.conformance", "--sample=24", "--adapter=swiftshader"]

@@ -37,6 +37,28 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
     return converted
 
 
+def check_rounding(array: Array, position: int) -> str | None:
+    """What a float64 input loses as float32, if that is more than its last digits.
+
+    It is a loss if a value moves by over a half, or by over a thousandth of the input's range. Both at once,
+    as with timestamps, is an error, and so is an overflow.
+    """
+    if array.dtype != np.float64 or not (values := array[np.isfinite(array)]).size:
+        return None
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32).astype(np.float64)
+        moves, spread = np.abs(rounded - values), np.ptp(values)
+    worst = moves.argmax()
+    loses_units, loses_differences = moves[worst] > 0.5, moves[worst] > spread / 1000 > 0
+    loss = (
+        f"input {position} is float64, which the device holds as float32, so {values[worst].item()!r} "
+        f"becomes {rounded[worst].item()!r}; shift or scale it first, or round it to float32 to accept that"
+    )
+    if np.isinf(moves[worst]) or (loses_units and loses_differences):
+        raise InputError(loss)
+    return loss if loses_units or loses_differences else None
+
+
 def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.name == "bfloat16":

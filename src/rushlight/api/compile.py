@@ -23,7 +23,7 @@ class CompiledProgram(Program):
         super().__init__(executable, model)
         self._signature = signature
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.unflatten(inputs, self.load_method("forward").execute(inputs))
 
@@ -41,7 +41,8 @@ def compile(
     """Compile a PyTorch model for a GPU.
 
     The program takes and returns what the module does. Its method `forward` takes the tensors among the
-    arguments, flattened, and returns the flattened results followed by any inputs that the module changes.
+    examples, flattened, and returns the flattened results followed by any inputs that the module changes.
+    Its bundle takes them by name, or in the order of the module's signature.
 
     Args:
         module: an `nn.Module`, or an `ExportedProgram`, which needs no examples.
@@ -57,6 +58,7 @@ def compile(
     from rushlight.frontends import export
 
     gpu = gpu_of(device)
-    program = export.decompose(export.capture(module, args, kwargs, dynamic_shapes))
-    model = Model({"forward": export.trace_program(program, cache_dtype)}, activations)
-    return CompiledProgram(model.load(gpu), model, export.Signature(program))
+    prepared = export.Prepared(module, args, kwargs, dynamic_shapes)
+    graph, signature = prepared.trace(cache_dtype), prepared.signature
+    to_bundle = Model({"forward": graph.with_inputs_in(signature.declared_order)}, activations)
+    return CompiledProgram(Model({"forward": graph}, activations).load(gpu), to_bundle, signature)

@@ -19,6 +19,7 @@ def export_pte(
 
     Its method `forward` takes the arguments flattened, in the order of the examples, and returns the results
     flattened, after any inputs that the module changes. Mutable buffers keep their starting values.
+    `load` refuses the calls that `compile`'s program would.
 
     Args:
         module: an `nn.Module`, or an `ExportedProgram`, which needs no examples.
@@ -27,6 +28,6 @@ def export_pte(
         dynamic_shapes: as for `torch.export.export`. Each `Dim` needs a `max`.
     """
     require_package("executorch", "export_pte")
-    from rushlight.frontends.export import capture, exporter, with_flat_results
+    from rushlight.frontends.export import Prepared, to_pte
 
-    return exporter.write_pte(with_flat_results(capture(module, args, kwargs, dynamic_shapes)), {})
+    return to_pte.checked_pte(Prepared(module, args, kwargs, dynamic_shapes))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from rushlight.api.arrays import is_torch, to_array, to_torch
+from rushlight.api.arrays import check_rounding, is_torch, to_array, to_torch
 from rushlight.api.bundle import bundle_plans
 from rushlight.api.model import Model
 from rushlight.core.errors import InputError
+from rushlight.plan.schema import Port
 from rushlight.runtime.executor import Executable, Pending, Run
 
 
@@ -24,6 +26,7 @@ class Method:
         self._executable = executable
         self._name = name
         self._latest: Pending | None = None
+        self._warned: set[int] = set()
 
     @property
     def last_run(self) -> Run:
@@ -48,6 +51,10 @@ class Method:
         arrays = [
             to_array(x, port.dtype, i) for i, (x, port) in enumerate(zip(inputs, plan.inputs, strict=True))
         ]
+        for position, array in enumerate(arrays):
+            if (loss := check_rounding(array, position)) and position not in self._warned:
+                self._warned.add(position)
+                logging.getLogger("rushlight").warning("rushlight: %s", loss)
         wanted = None if outputs is None else _output_indices(outputs, len(plan.outputs))
         self._latest = pending = self._executable.submit(self._name, arrays, wanted)
         results = pending.result()
@@ -75,9 +82,12 @@ class Program:
             )
         return self._methods[name]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run `forward`. One output comes back bare, and several as a tuple."""
-        results = self.load_method("forward").execute(inputs)
+        method = self.load_method("forward")
+        if named:
+            inputs += _in_order(named, self._executable.plan.methods["forward"].inputs[len(inputs) :])
+        results = method.execute(inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def bundle(self, folder: str | os.PathLike[str]) -> None:
@@ -102,6 +112,15 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _in_order(named: Mapping[str, Any], ports: Sequence[Port]) -> tuple[Any, ...]:
+    names = [port.name for port in ports if port.name is not None]
+    if len(names) < len(ports):
+        raise InputError("this program's inputs have no names; pass them by position")
+    if sorted(names) != sorted(named):
+        raise InputError(f"the inputs left to give by name are {names}, not {list(named)}")
+    return tuple(named[name] for name in names)
 
 
 def _output_indices(outputs: Iterable[int], count: int) -> list[int]:

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.export_support import require_package
 from rushlight.api.model import Model
 from rushlight.api.program import Program
+from rushlight.core.accuracy import relative_error
 from rushlight.core.dtypes import float_type
 from rushlight.core.errors import InputError
 
@@ -64,18 +63,18 @@ def verify(
     if args is None and kwargs is None:
         args, kwargs = getattr(module, "example_inputs", None) or (None, None)
     args, kwargs = export.example_inputs(args, kwargs)
-    program = export.decompose(export.capture(module, args, kwargs, dynamic_shapes))
-    inputs = export.as_arrays(export.Signature(program).flatten(args, kwargs))
+    prepared = export.Prepared(module, args, kwargs, dynamic_shapes)
+    inputs = export.as_arrays(prepared.signature.flatten(args, kwargs))
 
     def run(probes: Sequence[Any]) -> list[Any]:
-        model = Model({"forward": export.trace_program(program, cache_dtype, probes)}, activations)
+        model = Model({"forward": prepared.trace(cache_dtype, probes)}, activations)
         with Program(model.load(gpu_of(device)), model) as loaded:
             return loaded.load_method("forward").execute(inputs)
 
-    error = max(map(relative_error, run(()), eager.run_eager(module, program, args, kwargs)), default=0.0)
+    error = max(map(relative_error, run(()), prepared.eager.run((args, kwargs))), default=0.0)
     if error <= tolerance:
         return Report(True, error)
-    expected = eager.intermediates(program, args, kwargs)
+    expected = eager.intermediates(prepared.functional, (args, kwargs))
     for (node, wanted), got in zip(expected.items(), run(list(expected)), strict=False):
         if (drift := relative_error(got, wanted)) > tolerance:
             op, place = eager.describe(node)
@@ -84,16 +83,3 @@ def verify(
         "Every op agrees when it is kept apart, so the fault is in a fusion or in what torch.export traced."
     )
     return Report(False, error, None, detail)
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """The largest error as a share of the largest value. It is infinite where only equality will do."""
-    got, wanted = np.asarray(actual), np.asarray(expected)
-    if got.shape != wanted.shape or "float" not in wanted.dtype.name:
-        return 0.0 if np.array_equal(got, wanted) else math.inf
-    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-    finite = np.isfinite(wanted) & np.isfinite(got)
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    error = np.abs(got[finite] - wanted[finite]).max(initial=0.0)
-    return float(error / (np.abs(wanted[finite]).max(initial=0.0) or 1.0))

@@ -15,7 +15,7 @@ from rushlight.core.expr import Size
 from rushlight.core.time_limit import check_time
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Number, Value
-from rushlight.ir.leaves import State, as_number
+from rushlight.ir.leaves import Input, State, as_number
 from rushlight.ir.movement import Take
 from rushlight.ir.views import unreshaped
 from rushlight.kernels.task import FAULT, Launch, Stored
@@ -162,9 +162,8 @@ class _MethodAssembler:
     def _port(self, value: Value, below: int | None = None) -> schema.Port:
         shape = tuple(map(self._integers.register, value.shape))
         largest = tuple(map(expr.upper, value.shape))
-        return schema.Port(
-            value.dtype, storage_for(value), shape, largest, self._buffer(unreshaped(value)), below
-        )
+        buffer, name = self._buffer(unreshaped(value)), value.op.name if isinstance(value.op, Input) else None
+        return schema.Port(value.dtype, storage_for(value), shape, largest, buffer, below, name)
 
 
 def _fold_grid(groups: Size, limit: int) -> tuple[Size, Size]:

@@ -161,6 +161,11 @@ class Graph:
     def _nodes(self) -> Sequence[Node]:
         return ancestors(self.roots)
 
+    def with_inputs_in(self, order: Sequence[int]) -> Graph:
+        """The same method, taking first the input now at `order[0]`, and so on."""
+        symbols = {symbol: replace(at, input=order.index(at.input)) for symbol, at in self.symbols.items()}
+        return replace(self, inputs=tuple(self.inputs[position] for position in order), symbols=symbols)
+
     def use_counts(self) -> Counter[Value]:
         """How many times each value is an operand or a result of the graph."""
         return Counter([*self.roots, *(value for node in self.nodes() for value in node.inputs)])

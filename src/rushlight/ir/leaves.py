@@ -20,6 +20,7 @@ class Input(Primitive):
     position: int
     shape: Shape
     dtype: DType
+    name: str | None = field(default=None, repr=False)
 
     def infer(self, *inputs: Value) -> Type:
         return Type(self.shape, self.dtype)

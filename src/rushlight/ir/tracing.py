@@ -43,14 +43,14 @@ class Trace:
         self.assertions: Value | None = None
         """A 0-d bool whose computation makes the model's assertions about data, if it has any."""
 
-    def input(self, shape: Sequence[Size], dtype: DType) -> Value:
+    def input(self, shape: Sequence[Size], dtype: DType, name: str | None = None) -> Value:
         """The next input. An axis that is a new symbol defines it."""
         position = len(self._inputs)
         sizes = tuple(expr.substitute(size, self._solved) for size in shape)
         for axis, size in enumerate(sizes):
             if symbol := expr.as_symbol(size):
                 self._sources.setdefault(symbol, Source(position, axis=axis))
-        self._inputs.append(Input(position, sizes, dtype)())
+        self._inputs.append(Input(position, sizes, dtype, name)())
         return self._inputs[-1]
 
     def element(self, value: Value, position: int) -> Size:

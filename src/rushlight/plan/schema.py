@@ -125,6 +125,8 @@ class Port:
     buffer: int
     below: int | None = None
     """For an input that indexes a table: the table's length, which the host checks before the call."""
+    name: str | None = None
+    """For an input that the model names: its keyword."""
 
 
 @dataclass(frozen=True)

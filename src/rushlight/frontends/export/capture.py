@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import InputError, UnsupportedError
+from rushlight.frontends.export.attributes import watching
 from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import to_tensor
 
@@ -19,7 +20,14 @@ def capture(
     module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     """A program in which every input's size has an upper bound."""
-    program = _export(module, args, kwargs, dynamic_shapes)
+    return capture_with_changes(module, args, kwargs, dynamic_shapes)[0]
+
+
+def capture_with_changes(
+    module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> tuple[ExportedProgram, list[str]]:
+    """The same, and the paths of the attributes that the module assigned as it was traced."""
+    program, changed = _export(module, args, kwargs, dynamic_shapes)
     symbols = Symbols(program.range_constraints)
     for node in program.graph.find_nodes(op="placeholder"):
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
@@ -28,24 +36,25 @@ def capture(
                     f"dimension {axis} of the input {node.name} is dynamic but has no upper bound; "
                     'give it one, as in Dim("length", max=512)'
                 )
-    return program
+    return program, changed
 
 
 def _export(
     module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
+) -> tuple[ExportedProgram, list[str]]:
     if isinstance(module, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram's shapes are settled; pass dynamic_shapes to torch.export")
-        return module
+        return module, []
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"expected a torch.nn.Module or an ExportedProgram, not {type(module).__name__}")
     args, kwargs = example_inputs(args, kwargs)
     try:
-        with torch.no_grad():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        with torch.no_grad(), watching(module) as changed:
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+    return program, changed
 
 
 def example_inputs(

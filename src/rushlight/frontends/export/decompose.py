@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import lowering_name, tensor_op
-from rushlight.frontends.export.speed import quick_decompositions
 from rushlight.ops import LOWERINGS, require_lowerings
 
 Rules = dict[Any, Callable[..., Any]]
@@ -23,7 +22,6 @@ _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
 _ROUNDS = 3
 
 
-@quick_decompositions()
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """A functional program. An op that has a lowering stays whole, so that it reaches its own kernel."""
     if flow := sorted(_CONTROL_FLOW & {getattr(op, "__name__", "") for op in _ops(program)}):
@@ -31,7 +29,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     if not _missing(program) and not any(op._schema.is_mutable for op in _ops(program)):
         return program  # Tracing it again would double the time to compile.
     table = torch.export.default_decompositions().materialize()
-    program = _run(program, table)
+    program = apply_rules(program, table)
     with suppress(UnsupportedError):  # The error below says more: which ops it was trying to remove.
         program = _beyond_core(program, table)
     require_lowerings(lowering_name(op) if isinstance(op, OpOverload) else str(op) for op in _ops(program))
@@ -49,9 +47,9 @@ def _beyond_core(program: ExportedProgram, table: Rules) -> ExportedProgram:
         if not ops:
             break
         tried |= ops
-        program = _run(program, table | {op: decomposition_table[op] for op in ops})
+        program = apply_rules(program, table | {op: decomposition_table[op] for op in ops})
         if meanings := {op: op.impl_aten for op in _missing(program) if hasattr(op, "impl_aten")}:
-            program = _run(program, table | meanings)
+            program = apply_rules(program, table | meanings)
     return program
 
 
@@ -71,7 +69,7 @@ def _missing(program: ExportedProgram) -> set[Any]:
     return {op for op in _ops(program) if not _is_lowered(op)}
 
 
-def _run(program: ExportedProgram, rules: Rules) -> ExportedProgram:
+def apply_rules(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Torch warns of its own use of pytrees.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ def with_flat_results(program: ExportedProgram) -> ExportedProgram:
 
 
 class Signature:
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, module: Any) -> None:
         self._in_spec, self._out_spec = program.call_spec
         specs = program.graph_signature
         self._arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
@@ -38,12 +39,30 @@ class Signature:
             if spec.kind is OutputKind.USER_INPUT_MUTATION
         ]
         self._skeleton = pytree.tree_unflatten(self._arguments, self._in_spec)
+        positional, named = self._skeleton
+        # An `ExportedProgram` knows only the arguments that it was given.
+        self._parameters = list(program.module_call_graph[0].signature.forward_arg_names or ())
+        declared = [*self._parameters]
+        if isinstance(module, torch.nn.Module):
+            formals = inspect.signature(module.forward).parameters.values()
+            self._parameters = [x.name for x in formals if x.kind is x.POSITIONAL_OR_KEYWORD]
+            declared = [x.name for x in formals]
+
+        keywords = {
+            id(x): key for key, x in (*zip(self._parameters, positional, strict=False), *named.items())
+        }
+        inputs = [argument for argument in self._arguments if not isinstance(argument, ConstantArgument)]
+        self.names = [keywords.get(id(argument), argument.name) for argument in inputs]
+        """Of the method's inputs. One within a structure is named by its path, as `pair_a`."""
+        in_order = [positional, *(named[key] for key in dict.fromkeys([*declared, *named]) if key in named)]
+        self.declared_order = [inputs.index(x) for x in pytree.tree_leaves(in_order) if x in inputs]
+        """The positions of the method's inputs, in the order of the module's signature."""
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The method's inputs. What the export baked in must be passed again unchanged."""
         inputs = []
         try:
-            leaves = self._in_spec.flatten_up_to((tuple(args), dict(kwargs)))
+            leaves = self._in_spec.flatten_up_to(self._as_examples(list(args), dict(kwargs)))
         except (ValueError, KeyError) as error:
             positional, named = pytree.tree_map(lambda argument: argument.name, self._skeleton)
             spelled = ", ".join([*map(str, positional), *(f"{key}=..." for key in named)])
@@ -69,6 +88,16 @@ class Signature:
             elif isinstance(target, np.ndarray):
                 target[...] = value
         return pytree.tree_unflatten(outputs[:count], self._out_spec)
+
+    def _as_examples(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, each by position or by keyword as its example was given."""
+        count = len(self._skeleton[0])
+        while count < len(args) <= len(self._parameters) and self._parameters[len(args) - 1] not in kwargs:
+            kwargs[self._parameters[len(args) - 1]] = args[-1]
+            del args[-1]
+        while len(args) < min(count, len(self._parameters)) and self._parameters[len(args)] in kwargs:
+            args.append(kwargs.pop(self._parameters[len(args)]))
+        return tuple(args), kwargs
 
 
 def _check_changeable(position: int, inputs: Sequence[Any]) -> None:

@@ -76,9 +76,16 @@ class Symbols:
         if isinstance(size, int) or self.knows(size):
             known: Size = self.value(size)
             return known
-        low, high = self.bounds(size)
+        high = self.bounds(size)[1]
         assert high is not None, "capture refuses such a program"
-        return expr.symbol(name, max(low or 0, 0), high)
+        return expr.symbol(name, self.least(size), high)
+
+    def least(self, size: Any) -> int:
+        """An axis's lower bound. Torch says 2 of a `Dim.AUTO` or `Dim.DYNAMIC` that has none, and takes 1."""
+        low, formula, shape_env = self.bounds(size)[0], size.node.expr, size.node.shape_env
+        sources = shape_env.var_to_sources.get(formula, ())
+        is_named = any(source.name in shape_env.source_name_to_debug_name for source in sources)
+        return 1 if low == 2 and formula.is_Symbol and not is_named else max(low or 0, 0)
 
     def bounds(self, size: Any) -> tuple[int | None, int | None]:
         formula = size.node.expr

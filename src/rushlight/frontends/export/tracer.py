@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from rushlight import ir
@@ -20,20 +19,43 @@ from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
+from rushlight.frontends.export.storage import check_strided
 from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
 from rushlight.ops.registry import lower
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ONE_IS_SPECIAL = (
+    "the module takes another path when a dynamic size of {} is 1, and torch.export traced only the path "
+    "for 2 and up; compile it separately for that size"
+)
 
 
-def trace_program(program: ExportedProgram, cache_dtype: DType, probes: Sequence[Node] = ()) -> ir.Graph:
-    """The outputs are the module's, then the inputs that it changes; or else the values of `probes`."""
-    return ir.trace(lambda trace: _Tracer(program, cache_dtype, trace).run(probes))
+def trace_program(
+    program: ExportedProgram,
+    cache_dtype: DType,
+    probes: Sequence[Node] = (),
+    names: Sequence[str] = (),
+    never_one: Collection[Any] = (),
+) -> ir.Graph:
+    """The outputs are the module's, then the inputs that it changes; or else the values of `probes`.
+
+    `names` are the inputs'. `never_one` are the symbols for which the program holds only from 2 up.
+    """
+    return ir.trace(lambda trace: _Tracer(program, cache_dtype, trace, names, never_one).run(probes))
 
 
 class _Tracer:
-    def __init__(self, program: ExportedProgram, cache_dtype: DType, trace: ir.Trace) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        cache_dtype: DType,
+        trace: ir.Trace,
+        names: Sequence[str],
+        never_one: Collection[Any],
+    ) -> None:
+        self._names = dict(enumerate(names))
+        self._never_one = never_one
         self._program = program
         self._cache_dtype = cache_dtype
         self._trace = trace
@@ -80,16 +102,19 @@ class _Tracer:
             return example  # The export has baked it in.
         self._input_count += 1
         if isinstance(example, torch.SymInt):
-            return self._integer(example, ir.host_element(self._trace.input((), DType.I64), 0), node.name)
+            value = self._trace.input((), DType.I64, self._names.get(number))
+            return self._integer(example, ir.host_element(value, 0), node.name)
         # Axes of one input that share a symbol also share its name here.
         names = [f"in{number}_dim{list(map(str, example.shape)).index(str(size))}" for size in example.shape]
         shape = [
             self._symbols.input_size(size, name) for size, name in zip(example.shape, names, strict=True)
         ]
-        value = self._trace.input(shape, dtype_of(example))
+        value = self._trace.input(shape, dtype_of(example), self._names.get(number))
         for size, traced in zip(example.shape, value.shape, strict=True):
             self._symbols.bind(size, traced)
             ir.require_equal(traced, self._symbols.value(size), f"the sizes that {node.name} shares")
+            if not isinstance(size, int) and size.node.expr in self._never_one:
+                ir.require_le(2, traced, _ONE_IS_SPECIAL.format(node.name))
         return value
 
     def _integer(self, number: Any, size: expr.Size, name: str) -> expr.Size:
@@ -134,7 +159,7 @@ class _Tracer:
             return example
         if is_functionalized(node):
             return self._call_in_place(node, op)
-        _check_storage(node)
+        check_strided(node)
         results = self._lower(op, node.args, node.kwargs, example)
         if isinstance(example, torch.SymInt) and not isinstance(results[0], ir.Value):
             return self._integer(example, results[0], node.name)
@@ -164,14 +189,6 @@ class _Tracer:
         if isinstance(result, Node) and isinstance(result.meta.get("val"), torch.SymBool):
             return ir.cast(value, DType.BOOL)
         return ir.cast(value, DType.I64) if isinstance(value, expr.Expr) else value
-
-
-def _check_storage(node: Node) -> None:
-    """Values have no storage, so an op that counts through it must count through the tensor itself."""
-    if "as_strided" in str(node.target):
-        source = node.args[0].meta["val"]
-        if not (source.is_contiguous() and statically_known_true(source.storage_offset() == 0)):
-            raise UnsupportedError(f"{node.target} is applied to a view; clone the tensor contiguously first")
 
 
 def _argument(item: Any, formal: Any) -> Any:

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import pytest
 import torch
@@ -39,9 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection() -> Generator[None, object, object]:
     """The suite excuses every backend from NaNs, infinities and in-place ops. We want those cases."""
     skip = unittest.skip
-    with mock.patch.object(
-        unittest, "skip", lambda why: skip(why) if "times out" in why else lambda test: test
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unittest, "skip", lambda why: skip(why) if "times out" in why else lambda test: test)
         return (yield)
 
 
