@@ -1,38 +1,35 @@
-"""Streamed text."""
+"""Streamed text. `tests/browser/test_chat_text.py` gives the chat page the same vectors."""
+
+import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
 
-from rushlight.llm.text import Detokenizer, StopStrings
-
-LLAMA_BYTES = ["<0xF0>", "<0x9F>", "<0xA6>", "<0x99>"]
-
-
-@pytest.mark.parametrize(
-    ("preceding", "tokens", "pieces"),
-    [
-        ([], LLAMA_BYTES * 2, ["", "", "", "\N{LLAMA}"] * 2 + [""]),
-        ([], ["▁a", "<s>", "▁b"], ["a", "", " b", ""]),
-        (["▁a"], ["▁b"], [" b", ""]),
-        (LLAMA_BYTES, [*LLAMA_BYTES, "▁b"], ["", "", "", "\N{LLAMA}", " b", ""]),
-        (LLAMA_BYTES, ["▁b"], [" b", ""]),
-        ([], [*LLAMA_BYTES, "<0xF0>"], ["", "", "", "\N{LLAMA}", "", "\ufffd"]),
-    ],
-)
-def test_pieces_are_whole_characters_and_keep_their_spaces(preceding, tokens, pieces):
-    ids = {name: number for number, name in enumerate(["<s>", "▁a", "▁b", *LLAMA_BYTES])}
-    tokenizer = Tokenizer(models.BPE(ids, [], byte_fallback=True))
-    tokenizer.add_special_tokens(["<s>"])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    detokenizer = Detokenizer(tokenizer.decode, [ids[name] for name in preceding])
-    assert [*(detokenizer.push(ids[name]) for name in tokens), detokenizer.rest()] == pieces
+from rushlight.checkpoints.gguf_tokenizer import gguf_tokenizer
+from rushlight.llm.text import TextStream
+from tests.support.text_vectors import VECTORS
+from tests.support.vocabularies import TEXTS, gguf_vocabulary
 
 
-def test_text_is_held_back_only_while_it_may_begin_a_stop_string():
-    stops = StopStrings(["END", "\n\n"])
-    assert [stops.push(text) for text in ("aE", "N", "d\n", "bEN")] == ["a", "", "ENd", "\nb"]
-    assert not stops.found
-    assert (stops.push("D\n\n"), stops.found) == ("", True)
-    assert StopStrings(["END"]).push("aEN", final=True) == "aEN"
+def pieces_of(stream, tokens):
+    pieces = [stream.push(token) for token in tokens if not stream.stopped]
+    return [*pieces, stream.finish()]
+
+
+@pytest.mark.parametrize("vector", VECTORS.values(), ids=VECTORS)
+def test_pieces(vector):
+    backend, tokens, preceding = vector.tokenizer()
+    stream = TextStream(backend.decode, preceding, vector.stops)
+    assert (pieces_of(stream, tokens), stream.stopped) == (vector.pieces, vector.stopped)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama", "gemma4"])
+def test_the_pieces_make_up_the_whole_text_before_its_first_stop(model):
+    tokenizer, generator = gguf_tokenizer(gguf_vocabulary(model)), random.Random(0)
+    tokens = tokenizer.encode("".join(TEXTS))
+    whole = tokenizer.decode(tokens)
+    assert "".join(pieces_of(TextStream(tokenizer.decode, [], []), tokens)) == whole
+    for _ in range(30):
+        stops = [whole[at : at + generator.randint(1, 9)] for at in generator.sample(range(len(whole)), 3)]
+        end = next(end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops)))
+        longest = max(len(stop) for stop in stops if whole[:end].endswith(stop))
+        assert "".join(pieces_of(TextStream(tokenizer.decode, [], stops), tokens)) == whole[: end - longest]

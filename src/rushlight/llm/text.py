@@ -1,8 +1,13 @@
-"""Turning tokens into text as they come, holding back whatever may yet change."""
+"""Turning tokens into text as they come, holding back whatever may yet change.
+
+The chat page's `text.js` behaves the same, and both are tested on the same vectors.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+
+Decode = Callable[[Sequence[int]], str]
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4
@@ -11,7 +16,7 @@ _LONGEST_CHARACTER = 4
 class Detokenizer:
     """A token's text depends on its neighbours: characters span tokens, and a first space is dropped."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], preceding: Sequence[int]) -> None:
+    def __init__(self, decode: Decode, preceding: Sequence[int]) -> None:
         self._decode = decode
         endings = (list(preceding[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
         self._shown = next((ids for ids in endings if _UNFINISHED not in decode(ids)), [])
@@ -49,3 +54,24 @@ class StopStrings:
         safe = len(text) if final else next(unsure, len(text))
         self._held = text[safe:]
         return text[:safe]
+
+
+class TextStream:
+    """A generation's text, in pieces that never change once they are given."""
+
+    def __init__(self, decode: Decode, preceding: Sequence[int], stops: Sequence[str]) -> None:
+        """`preceding` is the prompt that the text continues. A chat's reply has none."""
+        self._detokenizer = Detokenizer(decode, preceding)
+        self._stops = StopStrings(stops)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended it."""
+        return self._stops.found
+
+    def push(self, token: int) -> str:
+        return self._stops.push(self._detokenizer.push(token))
+
+    def finish(self) -> str:
+        """What was held back. Call it once, when no token is to come."""
+        return "" if self.stopped else self._stops.push(self._detokenizer.rest(), final=True)

@@ -3,6 +3,7 @@
 import { Decoder } from "./decoder.js";
 import { Template } from "./huggingface/jinja.js";
 import { Tokenizer } from "./huggingface/tokenizers.js";
+import { TextStream } from "./text.js";
 
 /** @typedef {{ role: string, content: string }} Message */
 
@@ -71,15 +72,18 @@ export class Assistant {
     // The last token needs no place in the cache.
     const count = Math.min(context - prompt.length + 1, max_tokens ?? Infinity);
     /** @type {number[]} */
-    let tokens = [];
+    const tokens = [];
+    const stream = new TextStream(this.#tokenizer, this.#template ? [] : prompt, stop_strings);
+    let text = "";
     for await (const token of this.#decoder.generate(prompt, count, sampling, signal)) {
       const ended = stop_ids.includes(token);
-      if (!ended) tokens = [...tokens, token];
-      const text = tokens.length ? this.#tokenizer.decode(tokens, { skip_special_tokens: true }) : "";
-      const cut = Math.min(...stop_strings.map((stop) => text.indexOf(stop)).filter((at) => at >= 0));
-      const finishReason = ended || cut < Infinity ? "stop" : tokens.length === count ? "length" : null;
-      // A character can span tokens, and decodes as U+FFFD until it is whole.
-      yield { text: finishReason ? text.slice(0, cut) : text.replace(/\uFFFD+$/, ""), tokens, finishReason };
+      if (!ended) {
+        tokens.push(token);
+        text += stream.push(token);
+      }
+      if (ended || tokens.length === count) text += stream.finish();
+      const finishReason = ended || stream.stopped ? "stop" : tokens.length === count ? "length" : null;
+      yield { text, tokens, finishReason };
       if (finishReason) return;
     }
   }
