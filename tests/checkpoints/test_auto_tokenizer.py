@@ -4,9 +4,10 @@ import json
 import random
 
 import pytest
+from tokenizers import Tokenizer
 
 import rushlight
-from rushlight.checkpoints import tokenizer_classes
+from rushlight.checkpoints import bpe, tokenizer_classes
 from rushlight.checkpoints.repository import Repository, open_repository
 from rushlight.checkpoints.tokenizer import read_tokenizer
 from tests.support.checkpoints import write_json
@@ -166,6 +167,20 @@ def test_a_space_follows_a_special_token_only_in_a_legacy_llama(legacy, spaces, 
     ids = ours.encode("one</s>two</s>three")
     assert ids == theirs.encode("one</s>two</s>three")
     assert "".join(map(ours.backend.id_to_token, ids)).count("▁") == spaces
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "is_fixed"), [("mistral", True), ("llama", False)])
+def test_mistrals_pattern_is_fixed_on_request(model_type, is_fixed, tmp_path):
+    backend = Tokenizer.from_str(definition("byte-level"))
+    bpe.use_bytes(backend, [bpe.LLAMA3])
+    backend.add_tokens([f"<{number}>" for number in range(100_000)])
+    write_files(tmp_path, "byte-level", model_type, None)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "tokenizer_config.json", {"fix_mistral_regex": True})
+    ours, theirs = both(tmp_path)
+    assert_same(ours, theirs)
+    assert len(ours.backend.pre_tokenizer.pre_tokenize_str("123")) == (3 if is_fixed else 1)
 
 
 def test_each_model_type_has_transformers_class():

@@ -9,7 +9,6 @@ import sentencepiece
 import tokenizers
 
 import rushlight
-from rushlight.checkpoints import gguf_tokenizer as module
 from rushlight.checkpoints.gguf_files import open_gguf
 from rushlight.checkpoints.gguf_tokenizer import PRE_TOKENIZERS, gguf_stop_ids, gguf_tokenizer
 from rushlight.checkpoints.repository import Repository
@@ -149,7 +148,8 @@ def test_ends_of_turn_are_known_by_their_spelling(endings):
     metadata, stops = with_endings(endings)
     assert gguf_stop_ids(metadata) == stops
     assert gguf_stop_ids(metadata | {"tokenizer.ggml.eot_token_id": 3}) == stops | {3}
-    assert gguf_tokenizer(metadata).decode(sorted(stops)) == ""
+    ours, [first, *_] = gguf_tokenizer(metadata), endings
+    assert ours.special_ids([first]) == set(ours.encode(first)) <= stops  # Although its type is normal.
 
 
 @pytest.mark.parametrize(
@@ -174,14 +174,14 @@ def test_a_file_may_have_no_vocabulary(metadata):
         ("gpt2", {"merges": None}, "no merges"),
         ("gpt2", {"merges": ["<unk> <unk>"]}, "does not make a token"),
         ("gpt2", {"merges": ["<un k>"]}, "<un.* out of vocabulary"),
-        ("gpt2", {"merges": ["a b"] * (module.MOST_MERGES + 1)}, "limit of 1,048,576 merges"),
-        ("gpt2", {"tokens": ["a"] * (module.MOST_TOKENS + 1)}, "limit of 1,048,576 tokens"),
+        ("gpt2", {"merges": ["a b"] * (2**20 + 1)}, "limit of 1,048,576 merges"),
+        ("gpt2", {"tokens": ["a"] * (2**19 + 1)}, "limit of 524,288 tokens"),
         (
             "gpt2",
             {"tokens": ["a" * 2**21], "token_type": [3], "merges": []},
-            "special tokens are over the limit",
+            "characters of special tokens",
         ),
-        ("llama", {"tokens": ["a" * 6000]}, "squares of its tokens' lengths"),
+        ("llama", {"tokens": ["a" * 9000]}, "squared lengths"),
     ],
 )
 def test_a_tokenizer_that_cannot_be_built_is_refused_by_name(model, changes, message):

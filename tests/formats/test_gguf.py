@@ -112,7 +112,7 @@ REFUSED = [
     ("big-endian", file(version=3 << 24)),
     ("tensors, and the limit is 65,536", file(counts=(2**63, 0))),
     ("keys, and the limit is 16,384", file(counts=(0, 2**40))),
-    ("arrays, and the limit is 4,194,304", file([array(0, 2**62)])),
+    ("arrays, and the limit is 2,097,152", file([array(0, 2**62)])),
     ("ends inside its header", file([array(12, reader.MOST_ITEMS)])),
     ("ends inside its header", file([array(8, reader.MOST_ITEMS)])),
     ("ends inside its header", file([array(8, 2, struct.pack("<Q", 2**64 - 8))])),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -61,14 +61,14 @@ def listed_bpe(vocabulary: dict[str, int], merges: Sequence[str], **options: Any
         raise FormatError(f"its tokenizer is damaged: {str(error)[:200]!r}") from error
 
 
-def derived_merges(tokens: Iterable[str], halves: Container[str]) -> list[tuple[str, str]]:
+def derived_merges(tokens: Iterable[str], halves: Container[str]) -> Iterator[tuple[str, str]]:
     """SentencePiece lists no merges: any two halves make their token. Give the likeliest token first."""
-    return [
+    return (
         (token[:cut], token[cut:])
         for token in tokens
         for cut in range(1, len(token))
         if token[:cut] in halves and token[cut:] in halves
-    ]
+    )
 
 
 def surround(backend: Tokenizer, first: Sequence[str], second: Sequence[str], second_type: int = 1) -> None:

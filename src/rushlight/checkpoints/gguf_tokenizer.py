@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import tokenizers
@@ -17,12 +18,16 @@ from rushlight.formats.sentencepiece import TokenType
 
 T = TypeVar("T")
 
-MOST_TOKENS = 1 << 20
-MOST_MERGES = 1 << 20
-MOST_CHARACTERS = 1 << 23
-MOST_ADDED_CHARACTERS = 1 << 20
-MOST_SQUARED_LENGTHS = 1 << 25
-"""Finding SentencePiece's merges cuts each token at each character, which costs its length squared."""
+_LIMITS = {
+    "tokens": 1 << 19,
+    "characters of tokens": 1 << 22,
+    "merges": 1 << 20,
+    "special tokens": 1 << 17,
+    "characters of special tokens": 1 << 20,
+    "characters of a chat template": 1 << 18,
+    # Finding SentencePiece's merges cuts each token at each character.
+    "for the sum of the tokens' squared lengths": 1 << 26,
+}
 
 
 @dataclass(frozen=True)
@@ -60,14 +65,8 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 # A file names one end of text at most, so llama.cpp also knows the others by their spelling.
 _ENDS = {
-    *(
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "</s>",
-        "<eos>",
-        "[EOS]",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    ),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<EOT>", "_<EOT>", "[EOT]", "[e~["),
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
@@ -100,13 +99,10 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
     # Gemma 4 needs its BOS, and its first files wrongly say that it does not.
     adds_bos = file.model == "gemma4" or file.get("ggml.add_bos_token", usually_adds_bos)
     bos = special.get("bos_token") if adds_bos else None
-    bpe.add_bos_and_eos(
-        backend, bos, special.get("eos_token") if file.get("ggml.add_eos_token", False) else None
-    )
+    eos = special.get("eos_token") if file.get("ggml.add_eos_token", False) else None
+    bpe.add_bos_and_eos(backend, bos, eos)
 
-    source, tool_use = (
-        _with_bos(file.get(key, ""), bos) for key in ("chat_template", "chat_template.tool_use")
-    )
+    source, tool_use = file.template("chat_template", bos), file.template("chat_template.tool_use", bos)
     return Tokenizer(backend, ChatTemplate(source, special, tool_use) if source else None, ids["eos"])
 
 
@@ -121,10 +117,8 @@ class _Vocabulary:
         self._metadata = metadata
         self.model = self.get("ggml.model", "none")
         tokens = self.array("tokens", str)
-        if len(tokens) > MOST_TOKENS or sum(map(len, tokens)) > MOST_CHARACTERS:
-            raise _damaged(
-                f"it is over the limit of {MOST_TOKENS:,} tokens or {MOST_CHARACTERS:,} characters"
-            )
+        _check_limit(len(tokens), "tokens")
+        _check_limit(sum(map(len, tokens)), "characters of tokens")
         self.tokens = [text or f"[EMPTY_{i}]" for i, text in enumerate(tokens)] if "" in tokens else tokens
         self.types = self.per_token("token_type", int) or [TokenType.NORMAL] * len(tokens)
         # The converter pads the vocabulary to the embedding's size. Those ids have no text.
@@ -156,16 +150,22 @@ class _Vocabulary:
     def merges(self) -> list[str]:
         if "tokenizer.ggml.merges" not in self._metadata:
             raise _damaged("it has no merges")
-        if len(merges := self.array("merges", str)) > MOST_MERGES:
-            raise _damaged(f"it is over the limit of {MOST_MERGES:,} merges")
+        merges = self.array("merges", str)
+        _check_limit(len(merges), "merges")
         return merges
 
     def fallback(self) -> dict[str, Any]:
         """A character that is no token is spelt in bytes, or failing that is unknown."""
-        unknown = self.id_of("unknown")
-        return {"byte_fallback": True, "fuse_unk": True} | (
-            {} if unknown is None else {"unk_token": self.tokens[unknown]}
-        )
+        unknown = None if (number := self.id_of("unknown")) is None else self.tokens[number]
+        return {"byte_fallback": True, "fuse_unk": True} | ({"unk_token": unknown} if unknown else {})
+
+    def template(self, key: str, bos: str | None) -> str:
+        """llama.cpp adds the BOS to a chat too, so publishers take it out of the template."""
+        source = self.get(key, "")
+        _check_limit(len(source), "characters of a chat template")
+        if not source or not bos or "bos_token" in source or bos in source:
+            return source
+        return "{{ bos_token }}{# Jinja drops the line break after a comment. #}\n" + source
 
     def id_of(self, role: str) -> int | None:
         """None also for an id beyond the vocabulary, which is how some files say so."""
@@ -186,13 +186,12 @@ class _Vocabulary:
         return frozenset([*(self.ids[text] for text in ends), *(i for i in named if i is not None)])
 
     def added_tokens(self) -> list[AddedToken]:
-        """Those that are matched before the text is split. A stop token is special, whatever its type."""
+        """Those that are matched before the text is split. An end of turn is special, whatever its type."""
         whole = (TokenType.UNKNOWN.value, TokenType.CONTROL.value, TokenType.USER_DEFINED.value)
-        stops = self.stop_ids()
         kinds = {self.tokens[i]: kind for i, kind in enumerate(self.types) if kind in whole}
-        kinds |= {self.tokens[i]: TokenType.CONTROL for i in stops}
-        if sum(map(len, kinds)) > MOST_ADDED_CHARACTERS:
-            raise _damaged(f"its special tokens are over the limit of {MOST_ADDED_CHARACTERS:,} characters")
+        kinds |= {self.tokens[i]: TokenType.CONTROL for i in self.stop_ids() if self.tokens[i] in _ENDS}
+        _check_limit(len(kinds), "special tokens")
+        _check_limit(sum(map(len, kinds)), "characters of special tokens")
         # Phi-3's tokens swallow the spaces after them. GGUF cannot say so, so llama.cpp goes by the name.
         name = str(self._metadata.get("general.name")).lower()
         greedy = kinds.keys() - {"<unk>", "<s>", "<|endoftext|>"} if "phi3" in name or "phi-3" in name else ()
@@ -219,17 +218,16 @@ def _byte_level(file: _Vocabulary) -> tuple[tokenizers.Tokenizer, bool]:
 
 
 def _sentencepiece(file: _Vocabulary) -> tuple[tokenizers.Tokenizer, bool]:
-    if sum(len(text) ** 2 for text in file.tokens) > MOST_SQUARED_LENGTHS:
-        raise _damaged(
-            f"the squares of its tokens' lengths add up to over the limit of {MOST_SQUARED_LENGTHS:,}"
-        )
+    _check_limit(sum(len(text) ** 2 for text in file.tokens), "for the sum of the tokens' squared lengths")
     scores, ranked = file.per_token("scores", float, int), file.tokens
     # A file made from tokenizer.json gives all one score. Their order is then the model's.
     if len(set(scores)) > 1:
         # Runs of spaces tie. SentencePiece then merges from the left, which extends the longest.
         order = sorted(range(len(ranked)), key=lambda i: (-scores[i], -len(file.tokens[i])))
         ranked = [file.tokens[i] for i in order]
-    model = models.BPE(file.ids, bpe.derived_merges(ranked, file.ids), **file.fallback())
+    merges = list(islice(bpe.derived_merges(ranked, file.ids), _LIMITS["merges"] + 1))
+    _check_limit(len(merges), "merges")
+    model = models.BPE(file.ids, merges, **file.fallback())
     return _with_spaces(model, has_prefix=file.get("ggml.add_space_prefix", True)), True
 
 
@@ -250,11 +248,9 @@ def _with_spaces(model: models.BPE, *, has_prefix: bool) -> tokenizers.Tokenizer
     return backend
 
 
-def _with_bos(template: str, bos: str | None) -> str:
-    """llama.cpp adds the BOS to a chat too, so publishers take it out of the template."""
-    if not template or not bos or "bos_token" in template or bos in template:
-        return template
-    return "{{ bos_token }}{# Jinja drops the line break after a comment. #}\n" + template
+def _check_limit(count: int, what: str) -> None:
+    if count > _LIMITS[what]:
+        raise UnsupportedError(f"its tokenizer is over the limit of {_LIMITS[what]:,} {what}; {_REMEDY}")
 
 
 def _damaged(cause: str) -> Error:

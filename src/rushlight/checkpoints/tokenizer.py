@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tokenizers
 
-from rushlight.checkpoints.auto_tokenizer import TokenizerFiles
+from rushlight.checkpoints.auto_tokenizer import AutoTokenizer
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.template import ChatTemplate, Messages, Tools, Variables
 from rushlight.core.errors import InputError
@@ -60,9 +60,8 @@ class Tokenizer:
 
 def read_tokenizer(repository: Repository) -> Tokenizer | None:
     """As Transformers' `AutoTokenizer` would make it. None if there is no vocabulary."""
-    files = TokenizerFiles(repository)
-    if (backend := files.build()) is None:
+    auto = AutoTokenizer(repository)
+    if (backend := auto.backend) is None:
         return None
-    special, template = files.special_tokens, files.template()
-    end_id = backend.token_to_id(special.get("eos_token", ""))
-    return Tokenizer(backend, template, end_id, files.clean_up(backend), files.forbidden(backend, template))
+    template, end_id = auto.template(), backend.token_to_id(auto.tokens.special.get("eos_token", ""))
+    return Tokenizer(backend, template, end_id, auto.clean_up(backend), auto.forbidden(backend, template))

@@ -47,7 +47,7 @@ def find_sentencepiece(repository: Repository, file: str) -> SentencePiece | Non
 def bpe_by_id(model: SentencePiece) -> Tokenizer:
     """Transformers' Llama and Gemma classes ignore the scores, and rank the merges by id."""
     vocabulary = {piece.text: number for number, piece in enumerate(model.pieces)}
-    return Tokenizer(models.BPE(vocabulary, bpe.derived_merges(vocabulary, vocabulary)))
+    return Tokenizer(models.BPE(vocabulary, list(bpe.derived_merges(vocabulary, vocabulary))))
 
 
 def fairseq_unigram(model: SentencePiece, special_tokens: dict[str, str]) -> Tokenizer:
@@ -92,6 +92,6 @@ def _model(model: SentencePiece, pieces: list[Piece], *, ignore_merges: bool) ->
     if model.is_unigram:
         return models.Unigram([(p.text, p.score) for p in pieces], vocabulary[unknown], model.byte_fallback)
     scores = {piece.text: piece.score for piece in pieces if piece.type == TokenType.NORMAL}
-    merges = bpe.derived_merges(sorted(scores, key=lambda text: -scores[text]), scores)
+    merges = list(bpe.derived_merges(sorted(scores, key=lambda text: -scores[text]), scores))
     options = {"byte_fallback": model.byte_fallback, "ignore_merges": ignore_merges}
     return models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, **options)
