@@ -200,12 +200,13 @@ def test_a_class_for_another_kind_of_vocabulary_is_not_applied(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["vocab.json", "vocab.txt"])
-def test_a_vocabulary_saved_on_windows_is_the_same(kind, tmp_path):
+def test_a_vocabulary_saved_by_another_tool_is_the_same(kind, tmp_path):
     _, theirs = both(write_files(tmp_path, kind, "bert" if kind == "vocab.txt" else "gpt2", None))
     [path] = tmp_path.glob("*.txt")
     text = path.read_text("utf-8")
-    path.write_text(text, "utf-8-sig", newline="\r\n")
-    assert_same(read_tokenizer(Repository(str(tmp_path))), theirs)
+    for end in ("\r\n", "\r", " \n"):
+        path.write_bytes(text.replace("\n", end).encode("utf-8-sig"))
+        assert_same(read_tokenizer(Repository(str(tmp_path))), theirs)
     for encoding in ("utf-16", "utf-16-le"):
         path.write_text(text, encoding)
         with pytest.raises(rushlight.Error, match=f"{path.name} is not UTF-8"):
@@ -216,6 +217,7 @@ def test_a_vocabulary_saved_on_windows_is_the_same(kind, tmp_path):
     ("kind", "file", "content", "message"),
     [
         ("vocab.json", "merges.txt", "Ġthe Ġthe", "merge 'Ġthe Ġthe' does not make a token"),
+        ("vocab.json", "merges.txt", "", "merges.txt is empty"),
         ("vocab.json", "added_tokens.json", '{"a": "b", "c": 1}', "damaged"),
         ("byte-level", "tokenizer_config.json", '{"added_tokens_decoder": {"0": 1}}', "damaged"),
         (

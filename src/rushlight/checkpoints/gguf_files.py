@@ -17,6 +17,7 @@ from rushlight.formats.gguf import MAGIC, MOST_TENSORS, GgufFile, GgufTensor, re
 
 MOST_PARTS = 1024
 
+_CHECKPOINT = ("model.safetensors", "model.safetensors.index.json")
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _QUANTISATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|(?:BF|FP|F)(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
@@ -53,11 +54,13 @@ def is_gguf(model: object) -> bool:
 
 def holds_only_gguf(repository: Repository) -> bool:
     """Whether it has a GGUF model and no safetensors. The Hub is asked only once."""
-    files = repository.local_files()
-    if not _has_safetensors(files):
-        with suppress(Error):  # If it matters, loading will give the reason.
-            files = repository.files()
-    return bool(_models(files)) and not _has_safetensors(files)
+    if any(map(repository.is_local, _CHECKPOINT)):
+        return False
+    try:
+        files = repository.files()
+    except Error:  # If it matters, loading will give the reason.
+        files = repository.local_files()
+    return bool(_models(files)) and set(files).isdisjoint(_CHECKPOINT)
 
 
 def open_gguf(model: str | os.PathLike[str], revision: str | None = None) -> Gguf:
@@ -193,10 +196,6 @@ def _check_part(file: GgufFile, number: int, paths: Sequence[Path]) -> None:
 
 def _has_suffix(file: str) -> bool:
     return file.lower().endswith(".gguf")
-
-
-def _has_safetensors(files: Iterable[str]) -> bool:
-    return any(file.endswith(".safetensors") and "/" not in file for file in files)
 
 
 def _has_magic(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import re
@@ -35,6 +36,9 @@ class Repository:
         path = Path(self.name, file)
         return path if path.is_file() else None
 
+    def is_local(self, file: str) -> bool:
+        return self.find(file) is not None
+
     def local_files(self) -> list[str]:
         """The paths of the files that are on this machine."""
         return _files_in(Path(self.name), "*", "*/*")  # No deeper, since the folder could be any at all.
@@ -53,12 +57,12 @@ class Repository:
             raise FormatError(f"{file} cannot be read: {error.strerror}") from error
 
     def text(self, file: str) -> str | None:
-        """UTF-8, less the byte-order mark and the carriage returns that Windows tools add."""
+        """UTF-8, with or without a byte-order mark, and with any system's line ends."""
         if (data := self.read(file)) is None:
             return None
         with suppress(UnicodeError):
             if b"\0" not in data:  # UTF-16 is full of these, and can be valid UTF-8 too.
-                return data.decode("utf-8-sig").replace("\r\n", "\n")
+                return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         raise FormatError(f"{file} is not UTF-8 text; save it as UTF-8")
 
     def json_text(self, file: str) -> str | None:
@@ -95,17 +99,14 @@ class HubRepository(Repository):
         self._commit: str | None = None
 
     def find(self, file: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        found = None
-        with suppress(OSError, ValueError):  # A download will give the reason.
-            found = try_to_load_from_cache(self.name, file, revision=self._commit or self._revision)
-        found = found or self._download(file)
-        if not isinstance(found, str):  # The cache has a marker of its own for a file that does not exist.
+        if not isinstance(found := self._in_cache(file) or self._download(file), str):
             return None
         # The first file decides the commit, so that an update cannot mix two versions.
         self._commit = self._commit or Path(found).parents[file.count("/")].name
         return Path(found)
+
+    def is_local(self, file: str) -> bool:
+        return isinstance(self._in_cache(file), str)
 
     def local_files(self) -> list[str]:
         return _files_in(snapshot, "**/*") if (snapshot := self._snapshot()) else []
@@ -124,6 +125,14 @@ class HubRepository(Repository):
         files = [file.rfilename for file in info.siblings or [] if file.rfilename.isprintable()]
         _keep(self._note(info.sha, _LISTING), "\n".join(files))
         return files
+
+    def _in_cache(self, file: str) -> object:
+        """A path, a marker for a file that is known not to exist, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(OSError, ValueError):  # A download will give the reason.
+            return try_to_load_from_cache(self.name, file, revision=self._commit or self._revision)
+        return None
 
     def _snapshot(self) -> Path | None:
         """The cache's folder for this revision."""

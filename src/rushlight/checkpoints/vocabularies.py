@@ -22,7 +22,9 @@ def from_vocab_json(repository: Repository) -> Tokenizer | None:
     vocabulary, merges = repository.json("vocab.json"), repository.text("merges.txt")
     if vocabulary is None or merges is None:
         return None
-    lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+    if not merges:
+        raise FormatError("merges.txt is empty; download it again")
+    lines = [line for line in map(str.strip, merges.split("\n")) if line and not line.startswith("#version")]
     return Tokenizer(bpe.listed_bpe(vocabulary, lines))
 
 

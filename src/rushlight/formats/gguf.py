@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,6 @@ TYPES = {
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_SEPARATOR = "\x1e\0\1\2\3\4\5\6"  # As long as a length. No two of it can overlap.
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
@@ -234,14 +233,11 @@ class _Header:
 
 
 def _decode_strings(key: str, span: memoryview, ends: Array) -> list[str]:
-    """All at once, with a separator in place of each length. One by one takes three times as long."""
-    data, starts = np.array(span), np.append(0, ends)[:-1]
-    for offset, byte in enumerate(_SEPARATOR.encode()):
-        data[starts + offset] = byte
-    with suppress(UnicodeError):
-        if len(strings := str(data.data, "utf-8").split(_SEPARATOR)[1:]) == len(ends):
-            return strings
-    raise _damaged(f"{key} holds a string that is not UTF-8 text")
+    data, skip = bytes(span), _LENGTH.size
+    try:
+        return [data[start + skip : end].decode() for start, end in pairwise([0, *ends.tolist()])]
+    except UnicodeDecodeError as error:
+        raise _damaged(f"{key} holds {error.object[:40]!r}, which is not UTF-8") from error
 
 
 def _check_magic(magic: bytes) -> None:
