@@ -40,7 +40,7 @@ def test_a_size_with_no_minimum_may_be_one(build, hint):
     ("function", "size"),
     [
         (lambda x: x * 2 if x.shape[0] == 1 else x * 3, Dim.AUTO(max=9)),
-        (lambda x: x[:2].sum(0) / len(x[:2]), Dim("n", min=1, max=9)),
+        (lambda x: x[:2].sum(0) / x[:2].shape[0], Dim("n", min=1, max=9)),
     ],
 )
 def test_a_size_of_one_is_refused_if_the_trace_does_not_hold_there(build, function, size):
@@ -48,6 +48,14 @@ def test_a_size_of_one_is_refused_if_the_trace_does_not_hold_there(build, functi
     assert_close(program(x), function(x))
     with pytest.raises(rushlight.Error, match=r"another path when a dynamic size .* is 1"):
         program(x[:1])
+
+
+def test_so_is_a_derived_size_whose_base_is_one(build):
+    shapes = ({0: 2 * Dim("half", min=1, max=4)},)
+    program = build(lambda x: x * 2 if x.shape[0] == 2 else x * 3, torch.ones(6), shapes=shapes)
+    assert program(torch.ones(4)).tolist() == [3] * 4
+    with pytest.raises(rushlight.Error, match="another path"):
+        program(torch.ones(2))
 
 
 def test_a_shortcut_for_a_size_of_one_is_no_reason_to_refuse_it(build):

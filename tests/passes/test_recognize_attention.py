@@ -123,6 +123,7 @@ OTHERS = {
     "softmax_over_queries": lambda s, m: ir.softmax(s, -2),
     "soft_capping": lambda s, m: softmax(ir.apply("tanh", s)),
     "negative_scale": lambda s, m: softmax(s * -1.0),
+    "rounded_on_purpose": lambda s, m: softmax(ir.widen(ir.cast(s, DType.F16))),
     "scaled_by_a_tensor": lambda s, m: softmax(s * m),
     "weights_masked_afterwards": lambda s, m: ir.where(m < 0, 0.0, softmax(s)),
     "guard_of_other_scores": lambda s, m: ir.where(

@@ -7,7 +7,7 @@ from rushlight.ops.reductions import var
 from rushlight.passes.fold_constants import fold_constants
 from rushlight.passes.recognize_norms import recognize_norms
 from tests.support.graphs import dim, graph_of, randn
-from tests.support.rewrites import dispatch_counts, nodes_of, rewritten
+from tests.support.rewrites import dispatch_counts, nodes_of, rewritten, spoiled
 
 PASSES = [fold_constants, recognize_norms]
 
@@ -50,14 +50,14 @@ OTHERS = {
     "unbiased": lambda x, gain: (x - mean(x)) / root(var(x, [-1], 1, True)),
     "only_the_variance_centred": lambda x, gain: x / root(var(x, [-1], 0, True)),
     "other_tensor": lambda x, gain: (x + gain) / root(mean(x * x)),
+    "rounded_on_one_side": lambda x, gain: ir.widen(ir.cast(x, DType.F16)) / root(mean(x * x)),
     "eps_outside": lambda x, gain: x / (ir.apply("sqrt", mean(x * x)) + 0.1),
 }
 
 
 def after_passes(function):
-    return rewritten(
-        graph_of(function, (dim("batch", 3), 6, 6), (6,)), PASSES, (randn(2, 6, 6) + 1, randn(6))
-    )
+    graph = graph_of(function, (dim("batch", 3), 6, 6), (6,))
+    return rewritten(graph, PASSES, (randn(2, 6, 6) + 1, randn(6)), (spoiled(2, 6, 6), randn(6)))
 
 
 @pytest.mark.parametrize("name", NORMS)
@@ -80,5 +80,7 @@ def test_it_declines_other_formulas(name):
 
 def test_it_matches_the_plain_lowering_on_a_device():
     graph = graph_of(layer, (dim("rows", 5), 37), (37,))
-    fused, plain = dispatch_counts(graph, (randn(5, 37), randn(37)), (randn(2, 37), randn(37)))
+    fused, plain = dispatch_counts(
+        graph, (randn(5, 37), randn(37)), (spoiled(5, 37), randn(37)), (randn(2, 37), randn(37))
+    )
     assert fused == 1 < plain

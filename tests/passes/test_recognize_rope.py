@@ -5,7 +5,7 @@ from rushlight.core.dtypes import DType
 from rushlight.ir.attention import Rope
 from rushlight.passes.recognize_rope import recognize_rope
 from tests.support.graphs import dim, graph_of, randn
-from tests.support.rewrites import dispatch_counts, nodes_of, rewritten
+from tests.support.rewrites import dispatch_counts, nodes_of, rewritten, spoiled
 
 
 def halves(x):
@@ -18,7 +18,7 @@ def rotated(x, cos, sin, turn=lambda first, second: [-second, first], axis=1):
 
 def ropes(**options):
     graph = graph_of(lambda *inputs: rotated(*inputs, **options), (2, 3, 3, 8), (3, 8), (3, 8))
-    inputs = randn(2, 3, 3, 8), randn(3, 8), randn(3, 8, seed=1)
+    inputs = spoiled(2, 3, 3, 8), randn(3, 8), randn(3, 8, seed=1)
     return nodes_of(rewritten(graph, [recognize_rope], inputs), Rope)
 
 

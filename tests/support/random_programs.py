@@ -55,8 +55,8 @@ IN_PLACE = [
 ARITHMETIC = [
     "{x} + {y}",
     "{x} * {y}",
-    "{x} * len({y})",
-    "{x} - 1 if len({y}) == 1 else {x} + 1",
+    "{x} * {y}.shape[0]",
+    "{x} - 1 if {y}.shape[0] == 1 else {x} + 1",
     "torch.maximum({x}, {y})",
     "{x}.relu() * 0.5 + 1",
     "{x}.sum({axis})",

@@ -4,7 +4,7 @@ import numpy as np
 
 from rushlight.ir.graph import merge_equal_nodes
 from rushlight.ir.reference import interpret
-from tests.support.graphs import Loaded, open_device
+from tests.support.graphs import Loaded, open_device, randn
 
 
 def rewritten(graph, passes, *calls):
@@ -17,6 +17,13 @@ def rewritten(graph, passes, *calls):
             tolerance = 4e-3 if expected.dtype == np.float16 else 1e-5
             np.testing.assert_allclose(got, expected, tolerance, tolerance, strict=True)
     return after
+
+
+def spoiled(*shape):
+    """Random rows, of which the first three hold a NaN and the two infinities."""
+    x = randn(*shape)
+    x.reshape(-1, shape[-1])[:3, 1] = np.nan, np.inf, -np.inf
+    return x
 
 
 def nodes_of(graph, kind):

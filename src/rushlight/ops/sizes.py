@@ -20,7 +20,7 @@ from rushlight.core.expr import Expr, Size
 from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.elementwise import Map, is_map
 from rushlight.ir.leaves import Fill, Input
-from rushlight.ir.tracing import require_true
+from rushlight.ir.tracing import SIZE_FROM_DATA, require_true
 from rushlight.ir.views import layout
 from rushlight.ops.registry import lowers, whole_if_possible
 
@@ -230,6 +230,8 @@ def _ratio(x: Operand) -> tuple[Size, Size]:
         (a, b), (c, d) = map(_ratio, x.inputs)
         numerators = {"add": a * d + c * b, "sub": a * d - c * b, "mul": a * c, "div": a * d}
         return numerators[x.op.name], b * (c if x.op.name == "div" else d)
+    elif x.dtype.is_integer:
+        raise UnsupportedError(SIZE_FROM_DATA)
     raise UnsupportedError(
         "a size is rounded from a float that is no simple ratio of sizes; compute it with integers instead"
     )

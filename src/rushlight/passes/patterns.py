@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rushlight.core.expr import Size
-from rushlight.ir.elementwise import is_map
+from rushlight.ir.elementwise import is_map, is_widening
 from rushlight.ir.graph import Number, Value
 from rushlight.ir.leaves import as_number
 from rushlight.ir.reductions import Reduce
@@ -13,6 +13,13 @@ from rushlight.ir.views import View, dense_strides, is_reshape, layout, reshape
 def plain(x: Value) -> Value:
     """What `x` is beneath reshapes, and beneath casts from one float type to another."""
     while is_reshape(x) or (is_map(x, "cast") and x.dtype.is_float and x.inputs[0].dtype.is_float):
+        x = x.inputs[0]
+    return x
+
+
+def unchanged(x: Value) -> Value:
+    """As `plain`, but it stops at a cast to a narrower type, which rounds and may overflow."""
+    while is_reshape(x) or (is_widening(x) and x.inputs[0].dtype.is_float):
         x = x.inputs[0]
     return x
 

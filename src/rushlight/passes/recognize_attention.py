@@ -16,7 +16,15 @@ from rushlight.ir.reductions import Softmax
 from rushlight.ir.views import broadcast_to, layout, move_axis, reshape, strided, unreshaped
 from rushlight.passes.compose_views import composed
 from rushlight.passes.masks import unrepeated
-from rushlight.passes.patterns import either_way, operands, plain, reduced, spread_along_rows, with_number
+from rushlight.passes.patterns import (
+    either_way,
+    operands,
+    plain,
+    reduced,
+    spread_along_rows,
+    unchanged,
+    with_number,
+)
 
 
 @dataclass(frozen=True)
@@ -87,8 +95,14 @@ def _is_only_reader(weights: Value, softmax: Value, uses: Counter[Value]) -> boo
 
 
 def _scores(x: Value, depth: int = 8) -> _Scores | None:
+    """A half-precision model's scores gain from staying in f32. Any other model rounds them on purpose."""
+    scores = _last_step(plain(x), depth)
+    is_rounded = unchanged(x) is not plain(x)
+    return None if scores and is_rounded and scores.product.inputs[0].dtype.bits >= 32 else scores
+
+
+def _last_step(x: Value, depth: int) -> _Scores | None:
     """The depth keeps the search out of what a mask was computed from."""
-    x = plain(x)
     if isinstance(x.op, Matmul):
         return _Scores(x)
     if depth == 0:
@@ -143,6 +157,6 @@ def _by_head(x: Value, outer: Shape) -> Value:
 def _unscaled(x: Value) -> tuple[Value, float]:
     """SDPA's decomposition scales queries and keys, which would give each a dispatch and a buffer."""
     base, view = layout(x)
-    if (scaled := _scaling(base)) is None:
+    if (scaled := _scaling(base)) is None or unchanged(base) is not plain(base):
         return x, 1.0
     return composed(strided(scaled[0], view.shape, view.strides, view.offset)), scaled[1]

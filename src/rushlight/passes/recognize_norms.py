@@ -19,6 +19,7 @@ from rushlight.passes.patterns import (
     reduced,
     spread_along_rows,
     spread_over_rows,
+    unchanged,
     with_number,
 )
 
@@ -68,7 +69,7 @@ def _normalized(value: Value) -> _Found | None:
         if not pair or spread_along_rows(spread, *squares.shape) is not spread.inputs[0]:
             continue
         forms = [_uncentered(y, squares.shape) for y in (x, *pair)]
-        if len({(plain(y), center) for y, center in forms}) == 1:
+        if len({(unchanged(y), center) for y, center in forms}) == 1:
             return _Found(reshape(forms[0][0], squares.shape), float(parts[1]), forms[0][1])
     return None
 
@@ -96,6 +97,6 @@ def _uncentered(x: Value, shape: Shape) -> tuple[Value, bool]:
     """`(y, True)` if `x` is `y` less the mean of each row, and otherwise `(x, False)`."""
     if (pair := operands(x, "sub")) and (mean := spread_along_rows(pair[1], *shape)):
         rows = _averaged(mean)
-        if rows and rows.shape == shape and plain(rows) is plain(pair[0]):
+        if rows and rows.shape == shape and unchanged(rows) is unchanged(pair[0]):
             return pair[0], True
     return x, False

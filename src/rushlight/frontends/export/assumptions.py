@@ -48,7 +48,12 @@ def sizes_that_cannot_be_one(eager: Eager, program: ExportedProgram, examples: A
     fakes = [node.meta.get("val") for node in _user_inputs(program)]
     sizes = [size for fake in fakes for size in getattr(fake, "shape", ()) if not isinstance(size, int)]
     symbols = Symbols(program.range_constraints)
-    candidates = {x.node.expr for x in sizes if x.node.expr.is_Symbol and symbols.least(x) <= 1}
+    candidates = {
+        symbol
+        for size in sizes
+        for symbol in size.node.expr.free_symbols
+        if size.node.expr.free_symbols == {symbol} and size.node.expr.subs(symbol, 1) >= symbols.least(size)
+    }
 
     def parts(leaves: Sequence[Any]) -> bool:
         inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)

@@ -113,8 +113,11 @@ class _Tracer:
         for size, traced in zip(example.shape, value.shape, strict=True):
             self._symbols.bind(size, traced)
             ir.require_equal(traced, self._symbols.value(size), f"the sizes that {node.name} shares")
-            if not isinstance(size, int) and size.node.expr in self._never_one:
-                ir.require_le(2, traced, _ONE_IS_SPECIAL.format(node.name))
+            for symbol in self._never_one:
+                if not isinstance(size, int) and size.node.expr.free_symbols == {symbol}:
+                    ir.require_le(
+                        int(size.node.expr.subs(symbol, 2)), traced, _ONE_IS_SPECIAL.format(node.name)
+                    )
         return value
 
     def _integer(self, number: Any, size: expr.Size, name: str) -> expr.Size:
