@@ -220,7 +220,7 @@ def test_bad_inputs_are_explained(folder, arrays, expected):
     [
         (["absent.npz"], "cannot read absent.npz: No such file"),
         (["layer.pte"], "it is not an .npz"),
-        (["x.npz", "-o", "absent/y.npz"], "cannot write absent/y.npz"),
+        (["x.npz", "-o", "absent/y.npz"], f"cannot write absent{os.sep}y.npz"),
         (["x.npz", "-o", "."], "cannot write ."),
         (["x.npz", "--method", "backward"], "no method 'backward'"),
         (["x.npz", "--profile", "quick"], 'profile must be "native"'),

@@ -5,6 +5,7 @@ Beside each is a folder of its companions: small files that were made from it, s
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import logging
 import os
@@ -115,7 +116,7 @@ def remove(entry: Entry) -> bool:
 
     try:
         with FileLock(entry.path.with_suffix(_LOCK), timeout=0):
-            entry.path.unlink(missing_ok=True)
+            _unlink(entry.path)
             shutil.rmtree(entry.path.with_suffix(_COMPANIONS), ignore_errors=True)
     except Timeout:
         return False
@@ -134,6 +135,14 @@ def _about(path: Path) -> Mapping[str, str]:
             return CacheFile(file).about
     except FormatError as error:
         return {"model": f"(unusable: {error})"}
+
+
+def _unlink(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        gc.collect()  # On Windows, a model that this process has dropped holds its file until then.
+        path.unlink(missing_ok=True)
 
 
 def _is_in_use(error: Exception) -> bool:
@@ -169,7 +178,7 @@ def _fill(path: Path, about: Mapping[str, str], make: Arrays) -> CacheFile:
     with FileLock(path.with_suffix(_LOCK)):
         if finished_meanwhile := _open_if_current(path, about):
             return finished_meanwhile
-        path.unlink(missing_ok=True)  # Where Windows refuses this, it does so before the weights are made.
+        _unlink(path)  # Where Windows refuses this, it does so before the weights are made.
         with replacing(path, path.with_suffix(_PARTIAL)) as file:
             write_cache_file(file, about, make())
         with path.open("rb") as file:

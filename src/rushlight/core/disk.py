@@ -1,16 +1,20 @@
-"""Where Rushlight keeps files between runs, and how it writes a file."""
+"""Where Rushlight keeps files between runs, how it writes a file, and how it tells that one has changed."""
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from rushlight.core.errors import InputError
+
+_WINDOWS_EPOCH = 11_644_473_600 * 10**7  # From 1601 to 1970, in 100 ns.
 
 
 def expand_home(path: str | os.PathLike[str]) -> str:
@@ -23,6 +27,20 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("RUSHLIGHT_CACHE"):
         return Path(expand_home(chosen))
     return Path(expand_home(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), "rushlight")
+
+
+def change_time_ns(path: Path) -> int:
+    """When a file was last changed. A copy can keep a file's modification time, but not this one."""
+    if sys.platform == "win32":  # There, `st_ctime` is when the file was created.
+        import msvcrt
+
+        # FILE_BASIC_INFO: the times of creation, access, write and change, in 100 ns since 1601.
+        times = (ctypes.c_int64 * 5)()
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            if ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times)):
+                return int(times[3] - _WINDOWS_EPOCH) * 100
+    return path.stat().st_ctime_ns
 
 
 @contextmanager

@@ -1,9 +1,11 @@
-"""Replacing and removing files that a program has open, which Windows forbids.
+"""Files where Windows differs: it keeps no `st_ctime`, and forbids replacing or removing an open file.
 
-Elsewhere its refusal is imitated, so that the same tests run on every system.
+Elsewhere that refusal is imitated, so that the same tests run on every system.
 """
 
 import os
+import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import rushlight
 from rushlight.checkpoints import cache
-from rushlight.core.disk import replacing
+from rushlight.core.disk import change_time_ns, replacing
 from tests.support.cli import cli
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -30,10 +32,10 @@ def weights(model, version, made=None):
 def loaded(monkeypatch):
     """A list that holds a model's weights. Windows lets go of their file when it is emptied."""
     held = [weights("loaded", 1)]
-    [entry], unlink = cache.entries(), Path.unlink
+    [entry], unlink, mapped = cache.entries(), Path.unlink, weakref.ref(held[0])
 
     def refuse(path, **options):
-        if held and path == entry.path:
+        if mapped() and path == entry.path:
             error = PermissionError(13, "The file is being used by another process")
             error.winerror = 32
             raise error
@@ -61,6 +63,22 @@ def test_new_weights_load_beside_the_old_and_are_cached_once_those_are_closed(lo
     assert "RUSHLIGHT_CACHE" not in caplog.text
     loaded.clear()
     assert [weights("loaded", 2, made).read("codes")[0] for _ in range(2)] == made == [2, 2]
+
+
+def test_weights_that_this_process_has_dropped_are_not_in_use(loaded):
+    loaded[0].graph = [loaded[0]]  # A model's objects refer to each other.
+    loaded.clear()
+    assert (cli("cache", "clear").code, cache.entries()) == (0, [])
+
+
+def test_the_change_time_moves_though_the_modification_time_is_put_back(tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(b"old")
+    status, before = path.stat(), change_time_ns(path)
+    time.sleep(0.05)  # A file system's clock is coarse.
+    path.write_bytes(b"new")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert before < change_time_ns(path) < time.time_ns() + 10**9
 
 
 def test_an_output_that_is_open_is_replaced_or_the_reason_is_given(tmp_path):
