@@ -10,10 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rushlight.frontends.hf.random_weights import SHAPES
+
 import rushlight
 from benchmarks.peers import llama_cpp
 from benchmarks.peers.transformers_llm import Reference
-from rushlight.frontends.hf.random_weights import SHAPES
 from rushlight.llm.bench import decode_rate, prefill_rate, random_engine, random_prompt
 from rushlight.llm.engine import Engine
 from rushlight.llm.sampling import Sampling

@@ -16,11 +16,11 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType, quants
+from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
+from rushlight.frontends.hf.decoder import lazy_tensors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rushlight.checkpoints.repository import open_repository
-from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
-from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.ir.reference import evaluate
 
 

@@ -20,14 +20,14 @@ from statistics import median
 from time import perf_counter, sleep
 from typing import Any
 
+from rushlight.frontends.hf.config import read_config
+from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
+from rushlight.frontends.hf.weights import Part
 from safetensors.numpy import save_file
 
 from benchmarks.peers import llama_cpp
 from benchmarks.vocabulary import make_vocabulary
 from rushlight.core.dtypes import DType
-from rushlight.frontends.hf.config import read_config
-from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
-from rushlight.frontends.hf.weights import Part
 from rushlight.runtime.native.libraries import has_dawn
 
 PROMPT_TOKENS = 32

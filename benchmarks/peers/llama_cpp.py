@@ -17,9 +17,9 @@ from typing import Any
 
 import gguf
 import numpy as np
+from rushlight.frontends.hf.random_weights import SHAPES
 
 from benchmarks.vocabulary import Vocabulary
-from rushlight.frontends.hf.random_weights import SHAPES
 
 Config = dict[str, Any]
 

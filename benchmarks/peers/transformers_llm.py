@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-
-from rushlight.core.dtypes import DType
 from rushlight.frontends.hf.checkpoint import Checkpoint
 from rushlight.frontends.hf.config import read_config
 from rushlight.frontends.hf.decoder import lazy_tensors
 from rushlight.frontends.hf.random_weights import RandomWeights
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rushlight.core.dtypes import DType
 from rushlight.ir import Value
 
 

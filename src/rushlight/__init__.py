@@ -1,13 +1,12 @@
 """Rushlight runs PyTorch models on any GPU through WebGPU."""
 
-import time
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from rushlight.core import code as _code  # It notes when the package was imported.
 from rushlight.core.errors import Error
 
 __version__ = "0.1.0"
-_IMPORTED_AT = time.time()
 
 # Each name is imported on first use, so that the command line starts quickly and torch stays optional.
 _HOMES = {

@@ -69,7 +69,7 @@ def test_prompt_ids_and_greedy_tokens_are_the_native_ones(page, llm, profile):
         return page.evaluate(REPLIES, ["/chat", profile, [longer] * 2, sampling, settings])
 
     greedy = llm.chat(longer)
-    first, second = twice({"is_greedy": False, "temperature": 5, "repetition_penalty": 1})
+    first, second = twice({"noise": 1, "temperature": 5, "repetition_penalty": 1})
     assert first["tokens"] != second["tokens"]
     assert [reply["tokens"] for reply in twice({"top_k": 1})] == [greedy.tokens] * 2
 
@@ -88,7 +88,7 @@ def test_a_character_that_spans_tokens_appears_whole(page, llm):
     script = """async (tokens) => {
       const { Assistant } = await import("/chat/assistant.js");
       const execute = async () => [null, { data: [tokens.shift() ?? 0] }];
-      const method = { inputs: Array(4).fill({ largest: [1, 99] }), execute };
+      const method = { inputs: Array(16).fill({ largest: [99, 99] }), execute };
       const assistant = await Assistant.load({ loadMethod: () => method });
       const texts = [];
       for await (const { text } of assistant.reply([{ role: "user", content: "Hi" }])) texts.push(text);

@@ -27,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 @contextlib.contextmanager
-def serving(llm, *, api_key=None, most_waiting=32):
-    server = http_server(application(llm, "tiny/model", Admission(api_key, 4096), most_waiting))
+def serving(llm, *, api_key=None, capacity=40):
+    server = http_server(application(llm, "tiny/model", Admission(api_key, 4096), capacity))
     with reserve("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -256,7 +256,7 @@ class Endless:
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_queue_is_bounded_and_clients_that_leave_give_up_their_work(stream):
     model, body = Endless(), json.dumps({"prompt": "a", "stream": stream})
-    with serving(model, most_waiting=1) as client:
+    with serving(model, capacity=2) as client:
         running = send(client, "POST", "/v1/completions", body)
         eventually(lambda: model.streams and model.streams[0].started.is_set())
         waiting = send(client, "POST", "/v1/completions", body)

@@ -8,7 +8,7 @@ import pytest
 import rushlight
 from rushlight import ir
 from rushlight.core.dtypes import DType
-from rushlight.passes import weights
+from rushlight.ir import weights
 from rushlight.passes.split_weights import split_weights
 from tests.support.graphs import Loaded, graph_of, open_device, randn
 from tests.support.rewrites import rewritten

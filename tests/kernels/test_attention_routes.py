@@ -98,7 +98,7 @@ def test_numbers_that_are_not_finite_spread_as_in_the_decomposition(kernels, saf
 
 
 def test_heads_too_wide_for_the_kernels_are_decomposed():
-    shape = (1, 3, 1, 260)
+    shape = (1, 3, 1, 516)
     loaded = Loaded(graph_of(ir.attention, shape, shape, shape), open_device("cpu"))
     assert "softmax" in loaded.routes(*(randn(*shape, seed=seed) for seed in range(3)))
 

@@ -11,23 +11,17 @@ from gguf import GGMLQuantizationType, quants
 
 from rushlight.checkpoints import cache
 from rushlight.checkpoints.cache_file import CacheFile
-from rushlight.checkpoints.repository import Repository
+from rushlight.checkpoints.tensors import EMBEDDING
 from rushlight.core.dtypes import DType, unpack_int4
-from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
-from rushlight.frontends.hf.config import EMBEDDING
-from rushlight.frontends.hf.decoder import lazy_tensors
-from rushlight.ir.reference import evaluate
 from rushlight.quant import grouped
-from tests.support.checkpoints import random_tensors, write_tensors
+from tests.support.checkpoints import as_loaded, random_tensors, write_tensors
 from tests.support.cli import cli
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def embedding(model, weights="int8"):
-    repository = Repository(str(model))
-    checkpoint = open_checkpoint(repository, read_architecture(repository), weights)
-    return evaluate([lazy_tensors(checkpoint)[EMBEDDING]], {}, int)[0]
+    return as_loaded(model, weights)[EMBEDDING]
 
 
 def round_trip(rows, dtype):

@@ -6,16 +6,33 @@ import numpy as np
 import pytest
 
 import rushlight
-from rushlight.checkpoints.repository import Repository
-from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
-from rushlight.frontends.hf.config import EMBEDDING, HEAD
-from rushlight.frontends.hf.decoder import lazy_tensors
-from rushlight.ir.reference import evaluate
-from tests.support.checkpoints import CONFIG, VOCABULARY, random_tensors, write_checkpoint, write_json
+from rushlight.checkpoints.tensors import EMBEDDING, HEAD
+from tests.support.checkpoints import (
+    CONFIG,
+    VOCABULARY,
+    as_loaded,
+    random_tensors,
+    write_checkpoint,
+    write_json,
+)
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=40).tolist()
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.5,
+}
+GRANITE_4 = MULTIPLIERS | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 160,
+}
 
 FORMS = {
     "llama3 rope, old spelling, bf16, tied": {
@@ -53,6 +70,10 @@ FORMS = {
             **STRETCHED,
         },
     },
+    "dynamic rope, within the trained context": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    "granite": {"model_type": "granite", **MULTIPLIERS},
+    "granite 4, rope": GRANITE_4 | {"position_embedding_type": "rope"},
+    "granite 4, no rope": GRANITE_4,
 }
 
 
@@ -77,6 +98,39 @@ def test_prefill_and_decode_match_transformers(form, tmp_path, device):
     expected = reference_logits(tmp_path, IDS + tokens)[len(IDS) - 1 :]
     np.testing.assert_allclose(logits, expected[0], atol=1e-4)
     assert tokens == expected[:6].argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "ignored"),
+    [
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"rope_scaling": {"rope_type": "yarn", "attn_factor": 0.5, **STRETCHED}}, "attn_factor"),
+    ],
+)
+def test_a_setting_that_transformers_ignores_is_ignored_with_a_warning(
+    config, ignored, tmp_path, device, caplog
+):
+    write_checkpoint(tmp_path, generation={"do_sample": True, "top_k": -1}, **config)
+    with exact(tmp_path, device) as llm:
+        assert any(ignored in record.message for record in caplog.records if record.name == "rushlight")
+        np.testing.assert_allclose(llm.logits(IDS), reference_logits(tmp_path, IDS)[-1], atol=1e-4)
+        assert llm.generate(IDS, max_tokens=4, seed=1) == llm.generate(IDS, max_tokens=4, seed=1, top_k=0)
+
+
+def test_a_context_that_cannot_be_had_is_named(tmp_path, device):
+    dynamic = write_checkpoint(tmp_path / "dynamic", rope_scaling={"type": "dynamic", "factor": 2.0})
+    with pytest.raises(rushlight.Error, match=r"dynamic rope.*context of 256"):
+        rushlight.LLM(dynamic, context=257, device=device)
+    with pytest.raises(rushlight.Error, match=r"context of 4194304.*lower `context`"):
+        rushlight.LLM(
+            write_checkpoint(tmp_path / "plain"), context=1 << 22, device=rushlight.Device(profile="baseline")
+        )
+
+
+def test_a_context_beyond_a_software_drivers_longest_loop(tmp_path, device):
+    write_checkpoint(tmp_path, num_hidden_layers=1)
+    with rushlight.LLM(tmp_path, weights="f32", kv_cache="f32", context=65537, device=device) as llm:
+        np.testing.assert_allclose(llm.logits(IDS), reference_logits(tmp_path, IDS)[-1], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -114,12 +168,11 @@ def test_narrow_weights_give_the_logits_of_their_rounded_values(weights, error, 
     """The rows of down_proj are not whole groups."""
     sizes = {"intermediate_size": 72}
     original = random_tensors(CONFIG | sizes)
-    repository = Repository(str(write_checkpoint(tmp_path / "original", tensors=original, **sizes)))
-    stored = lazy_tensors(open_checkpoint(repository, read_architecture(repository), weights))
-    rounded = {name: evaluate([value], {}, int)[0] for name, value in stored.items()}
+    folder = write_checkpoint(tmp_path / "original", tensors=original, **sizes)
+    rounded = as_loaded(folder, weights)
     assert 0 < max(np.linalg.norm(rounded[n] - x) / np.linalg.norm(x) for n, x in original.items()) < error
     expected = reference_logits(write_checkpoint(tmp_path / "rounded", tensors=rounded, **sizes), IDS)[-1]
-    with rushlight.LLM(repository.name, weights=weights, kv_cache="f32", context=48, device=device) as llm:
+    with rushlight.LLM(folder, weights=weights, kv_cache="f32", context=48, device=device) as llm:
         # On a GPU, a quantised product may round its activations to f16.
         np.testing.assert_allclose(llm.logits(IDS), expected, atol=0.02)
 
@@ -142,12 +195,13 @@ def test_files_saved_on_windows(encoding, tmp_path, device):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, "num_local_experts=8"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0, "mrope_section": [2]}}, "mrope_section"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "lacks low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
-        ({"sliding_window": 8}, "sliding_window"),
         ({"num_beams": 4}, "num_beams=4"),
         ({"hidden_size": "64"}, "hidden_size.*'64'"),
         ({"vocab_size": None}, "lacks vocab_size"),

@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 
 import rushlight
+from rushlight.checkpoints.random_tensors import SHAPES
 from rushlight.checkpoints.template import ChatTemplate
-from rushlight.frontends.hf.config import HEAD
-from rushlight.frontends.hf.random_weights import SHAPES
-from rushlight.llm import decoder
-from rushlight.llm.bench import random_engine
-from rushlight.llm.ports import In
-from rushlight.llm.sampling import Sampling
+from rushlight.checkpoints.tensors import HEAD
+from rushlight.llm import bench, decoder
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint
 from tests.support.cli import cli
 from tests.support.interrupts import interrupt_submission
@@ -42,13 +39,13 @@ def llm(tmp_path_factory, device):
 @pytest.fixture
 def steps(llm, monkeypatch):
     """Each submitted step's position and token count."""
-    recorded, submit = [], llm._engine.executable.submit
+    recorded, submit = [], llm._engine.runner.submit
 
-    def spy(name, inputs, *rest):
-        recorded.append((inputs[In.POSITION].item(), inputs[In.TOKENS].shape[1]))
-        return submit(name, inputs, *rest)
+    def spy(step):
+        recorded.extend((segment.position, segment.length) for segment in step.segments)
+        return submit(step)
 
-    monkeypatch.setattr(llm._engine.executable, "submit", spy)
+    monkeypatch.setattr(llm._engine.runner, "submit", spy)
     return recorded
 
 
@@ -76,9 +73,12 @@ def test_logits_do_not_depend_on_earlier_calls(llm):
 
 
 def test_a_second_turn_prefills_only_its_new_tokens(llm, steps):
-    following = [*PROMPT, *llm.generate(PROMPT, max_tokens=4).tokens, 7, 8]
+    prompt = [99, *PROMPT]
+    following = [*prompt, *llm.generate(prompt, max_tokens=4).tokens, 7, 8]
     steps.clear()
-    tokens = llm.generate(following, max_tokens=2).tokens
+    completion = llm.generate(following, max_tokens=2)
+    assert completion.cached_tokens == len(following) - 3
+    tokens = completion.tokens
     assert steps == [(len(following) - 3, 3), (len(following), 1)]
     assert tokens == stepwise(llm, following, 2)
 
@@ -154,7 +154,7 @@ def test_ctrl_c_in_a_step_harms_no_later_call(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.executable, "collect", interrupt)
+        patch.setattr(llm._engine.runner.executable, "collect", interrupt)
         llm.generate([*PROMPT[:15], 3, 4, 5])
     assert llm.generate(PROMPT, max_tokens=6) == expected
 
@@ -188,7 +188,7 @@ def test_variables_reach_the_chat_template(llm, monkeypatch):
 
 
 def test_ctrl_c_between_a_steps_submissions_harms_no_later_call(llm, monkeypatch):
-    expected, gpu = llm.generate(PROMPT, max_tokens=6), llm._engine.executable.gpu
+    expected, gpu = llm.generate(PROMPT, max_tokens=6), llm._engine.runner.executable.gpu
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(gpu, "flops_per_submission", 0)
         interrupt_submission(patch, gpu, 3)
@@ -260,10 +260,10 @@ def test_a_pte_generates_in_chunks_within_its_exported_context(device):
 
 
 @pytest.mark.parametrize("family", ["tiny-llama", "tiny-qwen3"])
-def test_a_decode_step_takes_seven_dispatches_a_layer(family, gpu_kernels):
-    engine = random_engine(SHAPES[family], context=16, device=gpu_kernels)
-    list(engine.generate([1], 2, Sampling()))
-    assert len(engine.last_run.dispatches) <= 7 * SHAPES[family]["num_hidden_layers"] + 4
+def test_a_decode_step_takes_five_dispatches_a_layer(family, gpu_kernels):
+    engine = bench.open_engine(family, context=16, device=gpu_kernels)
+    bench.generate(engine, [[1]], 2)
+    assert len(engine.last_run.dispatches) <= 5 * SHAPES[family]["num_hidden_layers"] + 6, engine.last_run
 
 
 def test_bench_reports_each_rate_asked_for():

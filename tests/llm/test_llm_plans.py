@@ -10,7 +10,8 @@ import pytest
 
 import rushlight
 from rushlight.checkpoints import cache
-from rushlight.llm import plans, source
+from rushlight.core import code
+from rushlight.llm import decoder, plans, source
 from rushlight.plan.profile import BASELINE, FAST
 from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint, write_json, write_tensors
 from tests.support.cli import cli
@@ -19,20 +20,21 @@ from tests.support.processes import output_of
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
-def planned(model, profile=BASELINE, **settings):
-    plan, weights = source.read_source(model, **settings).plan(profile)
-    return plan, {key: np.concatenate(read()).tobytes() for key, read in weights.items()}
+def planned(model, profile=BASELINE, lanes=None, **settings):
+    made = source.read_source(model, **settings).compile(profile, lanes)
+    weights = {key: np.concatenate(read()).tobytes() for key, read in made.weights.items()}
+    return made.plan, made.layout, made.inputs, weights
 
 
 def compiled(model, **settings):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plans, "_code_digest", lambda: None)
+        patch.setattr(plans, "code_digest", lambda: None)
         return planned(model, **settings)
 
 
 def recalled(model, **settings):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "_plan_checkpoint", lambda *_: pytest.fail("It was compiled again."))
+        patch.setattr(decoder.Checkpoint, "compile", lambda *_, **__: pytest.fail("It was compiled again."))
         return planned(model, **settings)
 
 
@@ -57,7 +59,9 @@ def test_a_kept_plan_and_its_bytes_are_the_compilers(config, settings, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"context": 32}, {"kv_cache": "f32"}, {"weights": "int4"}, {"profile": FAST}], ids=str
+    "settings",
+    [{"context": 32}, {"kv_cache": "f32"}, {"weights": "int4"}, {"profile": FAST}, {"lanes": 2}],
+    ids=str,
 )
 def test_each_setting_has_a_plan_of_its_own(model, settings):
     usual = planned(model)
@@ -108,7 +112,7 @@ def test_a_plan_that_cannot_be_kept_is_still_given(model, empty_cache):
 
 
 def test_plans_do_not_repeat_the_weights(tmp_path, empty_cache):
-    model = write_checkpoint(tmp_path / "model", tokenizer=False, intermediate_size=8192)
+    model = write_checkpoint(tmp_path / "model", tokenizer=False, intermediate_size=16384)
     planned(model)
     [file], [entry] = kept_files(empty_cache), cache.entries()
     assert file.stat().st_size < entry.path.stat().st_size / 8
@@ -135,7 +139,7 @@ def test_clearing_everything_takes_plans_whose_weights_are_gone(model, empty_cac
 
 
 def test_no_plan_is_kept_if_the_code_changed_while_it_was_made(model, empty_cache, monkeypatch):
-    monkeypatch.setattr(plans, "_code_digest", iter(["before", None]).__next__)
+    monkeypatch.setattr(plans, "code_digest", iter(["before", None]).__next__)
     planned(model)
     assert kept_files(empty_cache) == []
 
@@ -144,25 +148,25 @@ START = """
 import sys, rushlight
 with rushlight.LLM(sys.argv[1], context=8) as llm:
     print(llm.logits([1, 2, 3]).tobytes().hex())
-print(*{"rushlight.ir", "jinja2"} & sys.modules.keys())
+print(*{"rushlight.compiler", "jinja2"} & sys.modules.keys())
 """
 
 
 def test_a_second_start_gives_the_same_logits_without_the_slow_imports(model):
     first, second = (output_of("-c", START, model, PYTHONHASHSEED=seed).split() for seed in (1, 2))
-    assert "rushlight.ir" in first
+    assert "rushlight.compiler" in first
     assert second == first[:1]
 
 
 def test_a_plan_belongs_to_the_code_that_made_it(model, empty_cache, tmp_path, monkeypatch):
     package = Path(shutil.copytree(Path(rushlight.__file__).parent, tmp_path / "rushlight"))
     template = package / "kernels" / "matmul" / "gemv.wgsl"
-    monkeypatch.setattr(rushlight, "__file__", str(package / "__init__.py"))
+    monkeypatch.setattr(code, "PACKAGE", package)
 
     planned(model)  # The files are newer than the process, as after an upgrade.
     assert kept_files(empty_cache) == []
 
-    monkeypatch.setattr(rushlight, "_IMPORTED_AT", np.inf)
+    monkeypatch.setattr(code, "IMPORTED_AT", np.inf)
     assert planned(model) == recalled(model)
     template.write_text(template.read_text() + "\n")
     with pytest.raises(pytest.fail.Exception, match="compiled again"):

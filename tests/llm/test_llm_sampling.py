@@ -8,9 +8,12 @@ import pytest
 import rushlight
 from rushlight import ir
 from rushlight.api.model import Model
+from rushlight.core.batch import Settings
 from rushlight.core.dtypes import DType
-from rushlight.ir.sampling import Choose
+from rushlight.ir.sampling import Sample
+from rushlight.llm.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
+from tests.support.graphs import dim
 
 # Temperature, top-k, top-p and min-p.
 SETTINGS = [
@@ -27,32 +30,29 @@ SETTINGS = [
 SIZE = 5003
 
 
-def operands(scores, settings, penalty):
-    seen = np.arange(len(scores)) % 3 == 0
-    return [
-        np.asarray(scores, np.float32),
-        seen,
-        np.array([penalty, *settings], np.float32),
-        np.array(len(scores), np.int32),
-    ]
+def operands(scores, settings):
+    """The row is given twice: to be taken greedily, and to be drawn from."""
+    temperature, top_k, top_p, min_p, *seeds = settings
+    drawn = Settings(1.0, temperature, top_k, top_p, min_p, 1, *seeds, position=len(scores))
+    greedy = Sampling().settings((0, 0), 0)
+    return [np.array([scores] * 2, np.float32), np.array([greedy, drawn], np.float32)]
 
 
 def chooser(device, size):
     def build(trace):
-        inputs = (
-            trace.input((size,), DType.F32),
-            trace.input((size,), DType.BOOL),
-            trace.input((7,), DType.F32),
-            trace.input((), DType.I32),
-        )
-        return trace.finish([Choose(draws)(*inputs) for draws in (False, True)])
+        rows = dim("rows", 2)
+        inputs = trace.input((rows, size), DType.F32), trace.input((rows, len(Settings._fields)), DType.F32)
+        return trace.finish([Sample(rows - 1)(*inputs)])
 
     executable = Model({"forward": ir.trace(build)}).load(device._gpu)
 
-    def choose(scores, settings, penalty=1.0):
-        executable.poison_scratch()
-        inputs = operands(scores, settings, penalty)
-        return tuple(x.item() for x in executable.submit("forward", inputs).result())
+    def choose(scores, settings):
+        inputs, results = operands(scores, settings), []
+        for count in (1, 2):  # Alone, the greedy row takes the other route.
+            executable.poison_scratch()
+            results += executable.submit("forward", [x[:count] for x in inputs]).result()[0].tolist()
+        assert results[0] == results[1]
+        return tuple(results[1:])
 
     return choose
 
@@ -67,8 +67,8 @@ def check_draws(choose, size, settings, draws):
     for draw in range(draws):
         scores = generator.normal(-4, (0.1, 1, 3)[draw % 3], size).astype(np.float32)
         scores[generator.integers(size, size=size // 10)] = -np.inf
-        given = scores, [*settings, *generator.integers(1 << 24, size=2)], (1.0, 1.2)[draw % 2]
-        expected = (Choose(draws).evaluate(int, *operands(*given)).item() for draws in (False, True))
+        given = scores, [*settings, *generator.integers(1 << 24, size=2)]
+        expected = Sample(1).evaluate(int, *(x.astype(np.float64) for x in operands(*given)))
         assert choose(*given) == tuple(expected)
 
 

@@ -1,14 +1,21 @@
 """Tiny random Hugging Face checkpoints, written without torch."""
 
 import json
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from rushlight import models as families
+from rushlight import nn
+from rushlight.checkpoints.repository import Repository
+from rushlight.checkpoints.safetensors_tensors import SafetensorsTensors
+from rushlight.checkpoints.tensors import EMBEDDING, Tensors
 from rushlight.core.dtypes import DType
-from rushlight.frontends.hf.config import EMBEDDING, read_config
+from rushlight.ir.reference import computed
+from rushlight.llm.decoder import Checkpoint
 
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<turn>"]
 VOCABULARY = len(SPECIAL_TOKENS) + 256
@@ -50,9 +57,42 @@ def write_checkpoint(
     return folder
 
 
+class _Shapes(Tensors):
+    def __init__(self):
+        self.asked = {}
+
+    def __contains__(self, name):
+        return False
+
+    def form(self, name, shape, *, is_matrix):
+        self.asked[name] = shape
+        return DType.F32
+
+
+def shapes_of(config):
+    Checkpoint(families.from_config(config), shapes := _Shapes()).survey()
+    layers = groupby(shapes.asked.items(), lambda item: item[0].split(".")[:3])
+    # Within a layer: matrices, then gains, then biases.
+    return dict(x for _, layer in layers for x in sorted(layer, key=lambda x: (-len(x[1]), "bias" in x[0])))
+
+
+def as_loaded(folder, weights):
+    """A checkpoint's tensors after the rounding that `weights` names."""
+    repository = Repository(str(folder))
+    config = repository.json("config.json")
+    family = families.from_config(config)
+    tensors = SafetensorsTensors(repository, weights, tied=family.tie_word_embeddings, ignored="")
+    tensors.quantize(Checkpoint(family, tensors).survey)
+    w = nn.Weights(tensors)
+    return {
+        name: computed((w.matrix if len(shape) > 1 else w.array)(name, *shape)).astype(np.float32)
+        for name, shape in shapes_of(config).items()
+    }
+
+
 def random_tensors(config=CONFIG, seed=0):
     generator, tensors = np.random.default_rng(seed), {}
-    for name, shape in read_config(config).tensors().items():
+    for name, shape in shapes_of(config).items():
         noise = generator.standard_normal(shape, np.float32)
         if len(shape) == 1:
             tensors[name] = 0.2 * noise + (not name.endswith("bias"))

@@ -13,7 +13,7 @@ from typing import Any
 
 from rushlight.checkpoints.cache import absence_note
 from rushlight.checkpoints.settings import Settings
-from rushlight.core.disk import replacing
+from rushlight.core.disk import change_time_ns, replacing
 from rushlight.core.errors import Error, FormatError, InputError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -225,9 +225,9 @@ def open_repository(source: str | os.PathLike[str], revision: str | None = None)
 
 
 def stamp(path: Path) -> Stamp:
-    """What changes when a file does. A copy can keep the modification time, but not the change time."""
+    """What changes when a file does."""
     status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, change_time_ns(path)
 
 
 def _files_in(folder: Path, *patterns: str) -> list[str]:

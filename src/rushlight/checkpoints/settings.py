@@ -14,7 +14,7 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         self._values = {name: value for name, value in values.items() if value is not None}
-        self._file = file
+        self.file = file
         self._read: set[str] = set()
 
     @property
@@ -25,11 +25,14 @@ class Settings:
         self._read.add(name)
         return self._values.get(name, default)
 
-    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not least <= value < 2**31 or value != int(value):
-            raise self._wrong(name, f"an integer of at least {least}", value)
+        if type(value) not in (int, float) or not least <= value <= most or value != int(value):
+            raise self._wrong(name, f"an integer from {least} to {most}", value)
         return int(value)
+
+    def optional_count(self, name: str) -> int | None:
+        return None if self.get(name) is None else self.count(name)
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
@@ -53,9 +56,9 @@ class Settings:
         """Refuse each of these settings, unless it is absent or has one of the values listed for it."""
         for name, allowed in fixed.items():
             if (value := self.get(name)) is not None and value not in allowed:
-                raise UnsupportedError(f"{name}={value!r:.80} in {self._file} is not implemented{remedy}")
+                raise UnsupportedError(f"{name}={value!r:.80} in {self.file} is not implemented{remedy}")
 
     def _wrong(self, name: str, wanted: str, value: object) -> FormatError:
         if value is None:
-            return FormatError(f"{self._file} lacks {name}")
-        return FormatError(f"{name} in {self._file} must be {wanted}, not {value!r}")
+            return FormatError(f"{self.file} lacks {name}")
+        return FormatError(f"{name} in {self.file} must be {wanted}, not {value!r:.80}")

@@ -8,11 +8,14 @@ import typer
 
 import rushlight
 from rushlight.cli import options
+from rushlight.cli.language import loading_options
+from rushlight.core.errors import InputError
 
-_MODEL = "A Hugging Face name, a folder or a .pte; or, for random weights, llama-3.2-1b or qwen3-0.6b."
+_MODEL = f"{options.LLM_NAMES}; or, for random weights, llama-3.2-1b, llama-3.1-8b or qwen3-0.6b."
 
 
 def bench(
+    command: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)] = "llama-3.2-1b",
     prefill: Annotated[
         list[int] | None, typer.Option(metavar="N", min=1, help="A prompt's length. Repeatable.")
@@ -28,6 +31,11 @@ def bench(
         float | None, typer.Option(metavar="P", help="Sample, instead of choosing greedily.")
     ] = None,
     data: options.Data = None,
+    parallel: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=256, help="Sequences to decode together.")
+    ] = None,
+    revision: options.Revision = None,
+    lora: options.Lora = None,
     weights: options.Weights = None,
     context: options.Context = None,
     kv_cache: options.KvCache = "f16",
@@ -40,33 +48,32 @@ def bench(
     from rushlight.api.device import gpu_of
     from rushlight.llm import bench as measure
     from rushlight.llm.sampling import Sampling
-    from rushlight.llm.source import is_pte
+    from rushlight.llm.source import has_random_weights, is_pte
 
     sampling = Sampling() if top_p is None else Sampling(temperature=1.0, top_p=top_p)
     with rushlight.Device(adapter, profile=profile, library=library) as device:
         usual = measure.SOFTWARE_WORKLOAD if gpu_of(device).adapter.is_software else measure.GPU_WORKLOAD
+        sequences = parallel or 1
         if context is None and (prefill or decode) and not is_pte(model):
-            context = max([*(prefill or []), *(depth + (tokens or usual.tokens) for depth in decode or [])])
-        engine = measure.open_engine(
-            model,
-            data=data,
-            context=context,
-            weights=weights,
-            device=device,
-            kv_cache=kv_cache,
-            precision=precision,
-        )
-        usual = usual.within(engine.context)
+            longest = (sequences * (depth + (tokens or usual.tokens)) for depth in decode or [])
+            context = max([*(prefill or []), *longest])
+        settings = loading_options(command.params) | {"context": context, "parallel": parallel}
+        engine = measure.open_engine(model, device=device, **settings)
+        if sequences > engine.layout.lanes:
+            raise InputError("a .pte runs one sequence at a time; leave --parallel out")
+        usual = usual.within(engine.layout.context // sequences)
         tokens, repeats = tokens or usual.tokens, repeats or usual.repeats
         lengths, depths = (
             (prefill or (), decode or ()) if prefill or decode else (usual.lengths, usual.depths)
         )
-        note = " (random weights)" if measure.has_random_weights(model) else ""
+        note = " (random weights)" if has_random_weights(model) else ""
         print(f"{model}{note} on {device.name}, median of {repeats}")
         for length in lengths:
             _report(f"prefill of {length}", measure.prefill_rate(engine, length, repeats=repeats))
         for depth in depths:
-            rate = measure.decode_rate(engine, depth, tokens=tokens, sampling=sampling, repeats=repeats)
+            rate = measure.decode_rate(
+                engine, depth, tokens=tokens, sequences=sequences, sampling=sampling, repeats=repeats
+            )
             _report(f"decode at {depth}", rate)
 
 

@@ -10,15 +10,19 @@ import typer
 
 import rushlight
 from rushlight.cli import options
+from rushlight.cli.language import loading_options
 
 
 def bundle(
+    command: typer.Context,
     model: options.LlmName,
     output: Annotated[
         Path,
         typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder, or an earlier bundle."),
     ],
     data: options.Data = None,
+    revision: options.Revision = None,
+    lora: options.Lora = None,
     weights: options.Weights = None,
     context: options.Context = None,
     tokenizer: options.Tokenizer = None,
@@ -29,25 +33,17 @@ def bundle(
     from rushlight.api.bundle import bundle_plans
     from rushlight.api.load import read_model
     from rushlight.llm.bundle import bundle_llm
-    from rushlight.llm.source import is_pte, read_source
+    from rushlight.llm.source import is_language_model, read_source
 
-    if tokenizer is None and (Path(model).is_file() or is_pte(model)):
-        if weights is not None or context is not None:
+    if tokenizer is None and not is_language_model(model):
+        if any(option is not None for option in (weights, context, revision, lora)):
             raise rushlight.Error(
-                "--weights and --context are for a chat page, which needs --tokenizer for a .pte"
+                "--weights, --context, --revision and --lora are for a chat page, "
+                "which needs --tokenizer for a .pte"
             )
         bundle_plans(read_model(model, data, kv_cache, precision).compile, output)
     else:
-        source = read_source(
-            model,
-            data=data,
-            weights=weights,
-            context=context,
-            tokenizer=tokenizer,
-            kv_cache=kv_cache,
-            precision=precision,
-        )
-        bundle_llm(source, output)
+        bundle_llm(read_source(model, **loading_options(command.params)), output)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     print(f"Wrote {size / 1e6:,.1f} MB to {output}. Copy it to any static host, or try it here with:")
     print(f"  python -m http.server --bind 127.0.0.1 --directory {shlex.quote(str(output))}")

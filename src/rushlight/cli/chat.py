@@ -33,6 +33,8 @@ def chat(
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    revision: options.Revision = None,
+    lora: options.Lora = None,
     data: options.Data = None,
     tokenizer: options.Tokenizer = None,
     weights: options.Weights = None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rushlight.cli import options
+from rushlight.cli.language import loading_options
 from rushlight.cli.text import in_units
 from rushlight.core.errors import InputError
 
@@ -19,23 +20,28 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: options.ProgramPath,
+    command: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{options.LLM_NAMES}, or a bundle.")],
     ir: Annotated[bool, typer.Option("--ir", help="Print each method's graph after the passes.")] = False,
     wgsl: Annotated[bool, typer.Option("--wgsl", help="Print every shader.")] = False,
     data: options.Data = None,
+    revision: options.Revision = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
     kv_cache: options.KvCache = "f16",
     precision: options.Precision = "f32",
     adapter: options.Adapter = None,
     profile: options.Profile = "native",
     library: options.Library = None,
 ) -> None:
-    """Show a program's methods, memory and routes.
+    """Show a model's methods, memory and routes.
 
     It says why each fast route declined. Nothing is uploaded. With --profile baseline or fast, no
     adapter is needed.
     """
     from rushlight.api.load import is_bundle, read_model
     from rushlight.ir.printer import format_graph
+    from rushlight.llm.source import is_language_model, read_source
     from rushlight.plan.bundle import Bundle
     from rushlight.plan.profile import BASELINE, FAST
     from rushlight.runtime.adapters import choose_adapter
@@ -45,10 +51,17 @@ def inspect(
         return portable or choose_adapter(adapter, library).profile(profile, {})
 
     graphs = {}
-    if not is_bundle(model):
-        source, chosen = read_model(model, data, kv_cache, precision), target()
-        plan, _ = source.compile(chosen)
-        graphs = source.optimized(chosen) if ir else {}
+    if is_language_model(model):
+        if ir:
+            raise InputError("--ir is for a .pte; a checkpoint's architecture is in its family's file")
+        source = read_source(model, random_shapes=True, **loading_options(command.params))
+        decoder = source.compile(target(), None)
+        plan, layout = decoder.plan, decoder.layout
+        print(f"model: {source.name}, with a context of {layout.context} for up to {layout.lanes} sequences")
+    elif not is_bundle(model):
+        program, chosen = read_model(model, data, kv_cache, precision), target()
+        plan, _ = program.compile(chosen)
+        graphs = program.optimized(chosen) if ir else {}
     elif ir:
         raise InputError("a bundle holds no graph; inspect the .pte that it was made from")
     else:

@@ -11,13 +11,27 @@ import rushlight
 if TYPE_CHECKING:
     from rushlight.llm.defaults import Options
 
-_LOADING = ("data", "tokenizer", "weights", "context", "kv_cache", "precision")
+_LOADING = (
+    "data",
+    "tokenizer",
+    "weights",
+    "context",
+    "kv_cache",
+    "precision",
+    "revision",
+    "lora",
+    "parallel",
+)
 
 
 @contextmanager
 def open_llm(given: Mapping[str, Any]) -> Iterator[rushlight.LLM]:
     with rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"]) as device:
-        yield rushlight.LLM(given["model"], device=device, **{name: given[name] for name in _LOADING})
+        yield rushlight.LLM(given["model"], device=device, **loading_options(given))
+
+
+def loading_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in _LOADING if name in given}
 
 
 def generation_options(given: Mapping[str, Any]) -> Options:

@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+LLM_NAMES = "A Hugging Face name, a folder, a .gguf, owner/repo:Q4_K_M or a .pte"
+
 ProgramPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pte file, or a bundle's folder.")]
-LlmName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, a folder or a .pte.")]
+LlmName = Annotated[str, typer.Argument(metavar="MODEL", help=LLM_NAMES + ".")]
 
 Data = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="A .ptd of external weights. Repeatable.")
@@ -28,7 +30,14 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="int4|int8|f16|f32", help="By default int8, and int4 from a billion parameters."),
 ]
-Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The most tokens in a conversation.")]
+Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The tokens that the KV cache holds.")]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
+Lora = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A PEFT adapter's folder or Hugging Face name.")
+]
+Parallel = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=256, help="The most sequences in one step.")
+]
 Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="A Hugging Face name or a folder. A .pte needs one.")
 ]

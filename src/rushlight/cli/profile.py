@@ -11,7 +11,7 @@ import rushlight
 from rushlight.cli import options
 from rushlight.core.errors import InputError
 
-_MODEL = "A .pte or a bundle; a Hugging Face name or folder; or, for random weights, llama-3.2-1b."
+_MODEL = "A .pte or a bundle; a Hugging Face name, a folder or a .gguf; or, for random weights, llama-3.2-1b."
 
 
 def profile(
@@ -35,10 +35,9 @@ def profile(
 ) -> None:
     """Show the GPU time, bytes a second and FLOP a second of each kernel in one call."""
     from rushlight.cli import timings
-    from rushlight.llm.source import is_pte
-    from rushlight.plan.bundle.manifest import MANIFEST
+    from rushlight.llm.source import is_language_model
 
-    is_program = is_pte(model) or Path(model).is_file() or Path(model, MANIFEST).is_file()
+    is_program = not is_language_model(model)
     if is_program and (weights, tokens, position) != (None, 1, 0):
         raise InputError("--weights, --tokens and --position are for a checkpoint; give a program INPUTS.npz")
     if not is_program and (inputs, method) != (None, "forward"):

@@ -28,6 +28,9 @@ def serve(
     max_body: Annotated[int, typer.Option(metavar="BYTES", min=1, help="The largest request.")] = 2 << 20,
     data: options.Data = None,
     tokenizer: options.Tokenizer = None,
+    parallel: options.Parallel = None,
+    revision: options.Revision = None,
+    lora: options.Lora = None,
     weights: options.Weights = None,
     context: options.Context = None,
     kv_cache: options.KvCache = "f16",
@@ -52,4 +55,5 @@ def serve(
             print("rushlight: anyone who can reach this machine can use it; set --api-key", file=sys.stderr)
         listener.listen()
         print(f"Serving {name} at {url_of(listener)}", flush=True)
-        http_server(application(llm, name, Admission(api_key, max_body), max_queue)).run([listener])
+        capacity = llm._engine.layout.lanes + max_queue
+        http_server(application(llm, name, Admission(api_key, max_body), capacity)).run([listener])

@@ -14,8 +14,7 @@ import rushlight
 from rushlight.cli.arrays import read_arrays
 from rushlight.core.disk import replacing
 from rushlight.core.errors import InputError
-from rushlight.llm.bench import open_engine, random_prompt
-from rushlight.llm.ports import METHOD, In, Out
+from rushlight.llm.bench import generate, open_engine, random_prompt
 from rushlight.runtime.executor import Pending
 from rushlight.runtime.timing import Timing, time_call
 
@@ -29,14 +28,13 @@ def of_program(program: rushlight.Program, method: str, inputs: Path | None) -> 
 def of_checkpoint(model: str, tokens: int, position: int, **settings: Any) -> list[Timing]:
     """One greedy step on `tokens` tokens, after `position` cached ones."""
     engine = open_engine(model, context=position + tokens, **settings)
-    if tokens > engine.chunk:
-        raise InputError(f"one call takes at most {engine.chunk} tokens; lower --tokens")
-    ports = engine.executable.plan.methods[METHOD].inputs
-    inputs = [np.array([random_prompt(engine, tokens)]), np.array([position])]
-    inputs += [np.ones(port.largest, port.dtype.numpy) for port in ports[In.SETTINGS :]]
-    call = engine.executable.submit(METHOD, inputs, [Out.GREEDY])
-    call.result()
-    return time_call(call)
+    if tokens > engine.layout.chunk:
+        raise InputError(f"one call takes at most {engine.layout.chunk} tokens; lower --tokens")
+    prompt = random_prompt(engine, position + tokens)
+    if position:
+        generate(engine, [prompt[:position]], 1)
+    generate(engine, [prompt], 1)
+    return time_call(cast("Pending", engine.latest))
 
 
 def table(timings: Sequence[Timing]) -> Iterator[str]:

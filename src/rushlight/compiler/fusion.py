@@ -117,7 +117,7 @@ def _is_worth_storing(value: Value, accesses: set[_Access], cone: _Cone) -> bool
 def _is_input_index(value: Value, reads: frozenset[Hashable]) -> bool:
     """Whether it is a little arithmetic on given integers, as in finding a token's row in a split table."""
     given = all(isinstance(x, Value) and is_given(x) and x.dtype.is_integer for x in reads)
-    return isinstance(value.op, Map) and not value.dtype.is_float and given and len(reads) == 1
+    return isinstance(value.op, Map | Take) and not value.dtype.is_float and given and len(reads) <= 2
 
 
 def _through(node: Node, position: int, access: _Access) -> _Access:

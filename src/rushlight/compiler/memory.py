@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 
 from rushlight.compiler.tasks import storage_for
 from rushlight.core import expr
@@ -15,7 +14,7 @@ from rushlight.core.expr import Shape
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant, State
 from rushlight.plan.schema import FAULTS, Buffer, ReadPieces, Role
-from rushlight.plan.storage import Storage, encode
+from rushlight.plan.storage import Encoded, Storage
 
 # A small tensor that took a large buffer would push the next large one into a new buffer.
 _WORST_FIT = 8
@@ -37,11 +36,9 @@ class Memory:
         size = self._size(value.shape, storage)
         if isinstance(op, Constant):
             identity = op.key, op.dtype, size
-            return self._keep(
-                identity, Role.CONSTANT, size, partial(_encoded, _readers(op, storage), storage)
-            )
+            return self._keep(identity, Role.CONSTANT, size, Encoded(_readers(op, storage), storage))
         if isinstance(op, State):
-            return self._keep(op, Role.STATE, size, op.initial and partial(_encoded, [op.initial], storage))
+            return self._keep(op, Role.STATE, size, op.initial and Encoded([op.initial], storage))
         return self._keep(value, Role.INPUT, size, None)
 
     def fault(self) -> int:
@@ -95,7 +92,3 @@ def _readers(constant: Constant, storage: Storage) -> list[Callable[[], Array]]:
     """Parts stay apart only if each is whole words, since `encode` would pad it."""
     is_aligned = all(math.prod(part.shape) * storage.bits % 32 == 0 for part in constant.parts)
     return [part.read for part in constant.parts] if constant.parts and is_aligned else [constant.read]
-
-
-def _encoded(readers: Sequence[Callable[[], Array]], storage: Storage) -> list[Array]:
-    return [encode(read(), storage) for read in readers]

@@ -11,6 +11,7 @@ from rushlight.kernels.task import Task
 from rushlight.passes.compose_views import compose_views
 from rushlight.passes.decompose import decompose
 from rushlight.passes.fold_constants import fold_constants
+from rushlight.passes.fuse_append import fuse_append
 from rushlight.passes.fuse_heads import fuse_heads
 from rushlight.passes.fuse_norms import fuse_norms
 from rushlight.passes.fuse_rounding import fuse_rounding
@@ -25,6 +26,7 @@ from rushlight.passes.recognize_rope import recognize_rope
 from rushlight.passes.relayout_weights import relayout_weights
 from rushlight.passes.simplify_attention import simplify_attention
 from rushlight.passes.split_weights import split_weights
+from rushlight.passes.take_rows_early import take_rows_early
 from rushlight.plan.profile import Profile
 
 
@@ -44,12 +46,14 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
     ]
     fusions: list[Callable[[Graph], Graph]] = [
         narrow_rows,
+        take_rows_early,
         partial(fuse_swiglu, binding_bytes=profile.binding_bytes),
         partial(merge_linears, binding_bytes=profile.binding_bytes),
         compose_views,
         fuse_rounding,
         fuse_norms,
         partial(fuse_heads, storage_buffers=profile.storage_buffers),
+        fuse_append,
     ]
     passes: list[Callable[[Graph], Graph]] = [
         merge_equal_nodes,  # The patterns rely on it.

@@ -17,6 +17,7 @@ from rushlight.ir.leaves import iota
 from rushlight.ir.matmul import matmul
 from rushlight.ir.movement import Write, concat, positions, write
 from rushlight.ir.reductions import Composite, Reduce, norm, softmax
+from rushlight.ir.sequences import scatter
 from rushlight.ir.tracing import require_equal
 from rushlight.ir.views import (
     as_rows,
@@ -95,12 +96,14 @@ class Rope(Composite):
 class AppendHeads(Composite):
     """All that lies between a layer's projections and its attention, as one step.
 
-    Operands: q, k, v, the key cache, the value cache, cos, sin and, if `norm_eps` is set, the gains
-    `[2, D]` of the RMS norms on q and k. Results: the rotated q, and the caches with k and v written.
+    Operands: q, k, v, the key cache, the value cache, and cos and sin, which may cover only the first
+    channels of a head, or none. If `norm_eps` is set, the gains `[2, D]` of the RMS norms on q and k follow.
+    Results: the rotated q, and the caches with k and v written.
     """
 
     overwrites: ClassVar[Mapping[int, int]] = {1: 3, 2: 4}
-    start: Size
+    start: Size | None
+    """Where the first token goes. Without it the cache is paged, and a last operand gives the slots."""
     interleaved: bool
     norm_eps: float | None
 
@@ -108,11 +111,21 @@ class AppendHeads(Composite):
         return [inputs[0].type, inputs[3].type, inputs[4].type]
 
     def decompose(self, *inputs: Value) -> list[Value]:
-        q, k, v, keys, values, cos, sin, *gains = inputs
+        q, k, v, keys, values, cos, sin, *rest = inputs
         if self.norm_eps is not None:
-            q, k = (norm(x, select(gains[0], 0, row), self.norm_eps) for row, x in enumerate((q, k)))
-        q, k = (Rope(self.interleaved)(x, cos, sin) for x in (q, k))
+            q, k = (norm(x, select(rest[0], 0, row), self.norm_eps) for row, x in enumerate((q, k)))
+        if cos.shape[1] != 0:
+            q, k = (rope(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
+        if self.start is None:
+            return [q, _write_slots(keys, k, rest[-1]), _write_slots(values, v, rest[-1])]
         return [q, Write(1, self.start)(keys, k), Write(1, self.start)(values, v)]
+
+
+def _write_slots(cache: Value, x: Value, slots: Value) -> Value:
+    """What overflows f16 becomes NaN, which fails only the sequence that it belongs to."""
+    if cache.dtype is DType.F16:
+        x = where(apply("abs", x) >= 65520.0, math.nan, x)
+    return scatter(cache, (1, cache.shape[1], expr.product(cache.shape[2:])), slots, x)
 
 
 def attention(

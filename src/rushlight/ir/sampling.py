@@ -1,4 +1,4 @@
-"""Choosing a token from its scores."""
+"""Sampling tokens from their scores."""
 
 from __future__ import annotations
 
@@ -6,39 +6,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rushlight.core.batch import Settings
 from rushlight.core.dtypes import Array, DType
+from rushlight.core.expr import Size
 from rushlight.ir.graph import Live, Primitive, Type, Value
 
 
 @dataclass(frozen=True)
-class Choose(Primitive):
-    """The token with the first highest score, as `[1]`; or -1 if that score is NaN or infinite.
+class Sample(Primitive):
+    """For each row of `scores [R, V]`, a token; or -1 if the highest score is NaN or infinite.
 
-    Operands: `logits [V]`, the `seen [V]` tokens that the penalty applies to, `SETTINGS` as f32, and a 0-d
-    counter that gives each draw from one seed its own noise. Only a draw reads more than the penalty. Top-k
-    is 0 for all, and the seeds are integers below 2^24. A cut keeps whatever ties with its last token.
+    The second operand holds each row's `Settings`, whose penalties have been applied already. A greedy row
+    takes the first of its highest scores. A cut keeps whatever ties with its last token.
 
     A draw is the highest score after Gumbel noise. Unlike a walk along the cumulative distribution, that
-    seldom changes when scores are rounded differently, so a seed survives a change of route.
+    seldom changes when scores are rounded differently, so a seed survives a change of route or of batch.
     """
 
-    draws: bool
+    draws: Size
+    """0 promises that every row is greedy."""
 
     def infer(self, *inputs: Value) -> Type:
-        return Type((1,), DType.I64)
+        return Type(inputs[0].shape[:1], DType.I64)
 
     def evaluate(self, live: Live, *arrays: Array) -> Array:
-        logits, seen, settings, counter = (array.astype(np.float64) for array in arrays)
-        penalty, temperature, top_k, top_p, min_p, *seeds = settings
-        scores = np.where(seen, np.where(logits < 0, logits * penalty, logits / penalty), logits)
-        if not np.isfinite(scores.max()):
-            return np.array([-1])
-        if self.draws:
-            scores = (scores - scores.max()) / temperature
-            kept = scores >= _lowest_kept(scores, int(top_k), top_p)
-            kept &= np.exp(scores) >= min_p
-            scores = np.where(kept, scores + _gumbel(len(scores), *map(int, [*seeds, counter])), -np.inf)
-        return np.array([scores.argmax()])
+        return np.array(
+            [_sample(scores, Settings(*settings)) for scores, settings in zip(*arrays, strict=True)]
+        )
+
+
+def _sample(scores: Array, settings: Settings) -> int:
+    if not np.isfinite(scores.max()):
+        return -1
+    if settings.noise:
+        scores = (scores - scores.max()) / settings.temperature
+        kept = scores >= _lowest_kept(scores, int(settings.top_k), settings.top_p)
+        kept &= np.exp(scores) >= settings.min_p
+        noise = _gumbel(
+            len(scores), int(settings.first_seed), int(settings.second_seed), int(settings.position)
+        )
+        scores = np.where(kept, scores + noise, -np.inf)
+    return int(scores.argmax())
 
 
 def _lowest_kept(scores: Array, top_k: int, top_p: float) -> float:

@@ -10,16 +10,17 @@ from rushlight.ir.attention import AppendHeads, Attention
 from rushlight.ir.graph import Primitive
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
+from rushlight.ir.paged_attention import AppendAndAttend, PagedAttention
 from rushlight.ir.quantization import RoundRows
 from rushlight.ir.reductions import Norm, Reduce, Softmax
-from rushlight.ir.sampling import Choose
+from rushlight.ir.sampling import Sample
 from rushlight.ir.sequences import Scan, Scatter, Sort
-from rushlight.kernels.attention import attention_routes
+from rushlight.kernels.attention import append_and_attend_routes, attention_routes
 from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
-from rushlight.kernels.sampling import choice_routes
+from rushlight.kernels.sampling import sample_routes
 from rushlight.kernels.sequences import scan_routes, scatter_routes, sort_routes
 from rushlight.kernels.task import Declined, Route, Task
 
@@ -41,13 +42,15 @@ FAMILIES: dict[type[Primitive], Family] = {
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
     Scatter: Family(scatter_routes, spare_bindings=2),
-    Choose: Family(choice_routes, spare_bindings=2),
+    Sample: Family(sample_routes, spare_bindings=2),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),
     RoundRows: Family(rescale_routes),
     Matmul: Family(matmul_routes, rereads=2, spare_bindings=1),
     Linear: Family(matmul_routes, rereads=3, spare_bindings=1),
     Attention: Family(attention_routes, rereads=3),
+    PagedAttention: Family(attention_routes),
+    AppendAndAttend: Family(append_and_attend_routes, spare_bindings=1),
     AppendHeads: Family(append_routes, spare_bindings=1),
 }
 

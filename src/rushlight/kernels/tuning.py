@@ -24,6 +24,16 @@ class Tuning:
     shuffle_lanes: int = 32
     """The most threads that add their sums by subgroup shuffles. 1 uses workgroup memory alone."""
 
+    decode_tokens: int = 8
+    """Up to this many tokens of a prompt each read the cache by themselves, as in decoding."""
+    whole_head_elements: int = 1 << 16
+    """Up to this many elements of keys, one workgroup takes a whole head, which saves a dispatch."""
+    whole_head_threads: int = 512
+    split_head_threads: int = 128
+    split_heads: int = 4
+    """The most query heads that read a split of their keys together."""
+    split_head_groups: int = 528
+
 
 @cache
 def tuning_of(profile: Profile) -> Tuning:

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rushlight.api.device import Device, gpu_of
-from rushlight.core.dtypes import float_type
-from rushlight.core.errors import InputError
-from rushlight.formats.files import File
-from rushlight.frontends.hf.checkpoint import Checkpoint
-from rushlight.frontends.hf.config import read_config
-from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
-from rushlight.frontends.hf.weights import weight_format
-from rushlight.llm.decoder import checkpoint_decoder
-from rushlight.llm.engine import Engine, load_engine
-from rushlight.llm.model import LLM
+from rushlight.llm.engine import Engine
 from rushlight.llm.sampling import Sampling
+from rushlight.llm.scheduler import Sequence
+from rushlight.llm.source import read_source
 
 _GREEDY = Sampling()
 # An idle GPU lowers its clocks, and takes about this long to raise them.
@@ -49,73 +41,58 @@ GPU_WORKLOAD = Workload(lengths=(512, 2048), depths=(128, 512, 2048), tokens=128
 SOFTWARE_WORKLOAD = Workload(lengths=(16,), depths=(16,), tokens=4, repeats=3)
 
 
-def has_random_weights(model: str) -> bool:
-    return model in SHAPES and not Path(model).exists()
-
-
-def open_engine(model: str, *, data: Sequence[File] | None, weights: str | None, **settings: Any) -> Engine:
-    """Whatever `LLM` loads, or a name in `SHAPES`."""
-    if has_random_weights(model):
-        if data:
-            raise InputError("random weights need no data; leave --data out")
-        return random_engine(SHAPES[model], weights=weights or "int4", **settings)
-    return LLM(model, data=data, weights=weights, **settings)._engine
-
-
-def random_engine(
-    config: Mapping[str, Any],
-    *,
-    context: int | None,
-    weights: str | None = "int4",
-    device: Device | None = None,
-    kv_cache: str = "f16",
-    precision: str = "f32",
+def open_engine(
+    model: str, *, device: Device | None = None, parallel: int | None = None, **settings: Any
 ) -> Engine:
-    """A model with the shapes of a `config.json`, and random weights."""
-    gpu, parsed = gpu_of(device), read_config(config)
-    dtype = weight_format(weights, parsed.tensors())
-    checkpoint = Checkpoint(parsed, dtype, RandomWeights(dtype).read)
-    context = context or parsed.default_context
-    dtypes = float_type("kv_cache", kv_cache), float_type("precision", precision)
-    model = checkpoint_decoder(checkpoint, context, *dtypes, gpu.profile)
-    return load_engine(gpu, *model.compile(gpu.profile), context)
+    """Whatever `LLM` loads, or a well-known model's shapes with random weights."""
+    gpu = gpu_of(device)
+    return Engine(gpu, read_source(model, random_shapes=True, **settings).compile(gpu.profile, parallel))
+
+
+def generate(engine: Engine, prompts: list[list[int]], count: int, **options: Any) -> list[Sequence]:
+    """`count` tokens after each prompt, all at once. `options` are those of a `Sequence`."""
+    sequences = [Sequence(list(prompt), len(prompt) + count, **options) for prompt in prompts]
+    for sequence in sequences:
+        engine.add(sequence)
+    while unfinished := [s for s in sequences if s.next_token() is not None or not s.has_ended]:
+        engine.wait(unfinished)
+    return sequences
 
 
 def prefill_rate(engine: Engine, length: int, *, repeats: int = 7) -> float:
     """Tokens a second, from an empty cache to the first generated token."""
     prompt = random_prompt(engine, length)
-
-    def seconds() -> float:
-        engine.rewind(0)
-        started = time.perf_counter()
-        next(engine.generate(prompt, 1, _GREEDY))
-        return time.perf_counter() - started
-
-    return length / _median(seconds, repeats)
+    engine.check_prompt(prompt)
+    return length / _median(lambda: generate(engine, [prompt], 1, reuses_cache=False), repeats)
 
 
 def decode_rate(
-    engine: Engine, depth: int, *, tokens: int = 128, sampling: Sampling = _GREEDY, repeats: int = 7
+    engine: Engine,
+    depth: int,
+    *,
+    tokens: int = 128,
+    sequences: int = 1,
+    sampling: Sampling = _GREEDY,
+    repeats: int = 7,
 ) -> float:
-    """Tokens a second, over `tokens` steps that follow `depth` cached ones."""
-    prompt = random_prompt(engine, depth + 1)
-    engine.check_prompt(random_prompt(engine, depth + tokens))
-    next(engine.generate(prompt, 1, sampling))
-
-    def seconds() -> float:
-        started = time.perf_counter()
-        list(engine.generate(prompt, tokens, sampling))
-        return time.perf_counter() - started
-
-    return tokens / _median(seconds, repeats)
+    """Tokens a second in all, over `tokens` steps that follow `depth` cached ones in each sequence."""
+    engine.check_prompt(random_prompt(engine, sequences * (depth + tokens)))
+    prompts = [random_prompt(engine, depth + 1, seed) for seed in range(sequences)]
+    generate(engine, prompts, 1)
+    return sequences * tokens / _median(lambda: generate(engine, prompts, tokens, sampling=sampling), repeats)
 
 
-def random_prompt(engine: Engine, length: int) -> list[int]:
-    tokens: list[int] = np.random.default_rng(0).integers(engine.vocabulary, size=length).tolist()
+def random_prompt(engine: Engine, length: int, seed: int = 0) -> list[int]:
+    tokens: list[int] = np.random.default_rng(seed).integers(engine.runner.vocabulary, size=length).tolist()
     return tokens
 
 
-def _median(seconds: Callable[[], float], repeats: int) -> float:
+def _median(work: Callable[[], object], repeats: int) -> float:
+    def seconds() -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
     warmed = 0.0
     while warmed < _WARM_SECONDS:
         warmed += seconds()

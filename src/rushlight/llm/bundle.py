@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict
 
-from rushlight.api.bundle import bundle_plans
+from rushlight.api.bundle import PROFILES, bundle_plans
+from rushlight.core.batch import METHOD, OUTPUTS, Place, Segment, Settings
 from rushlight.core.errors import InputError
 from rushlight.llm.npm import library_files
 from rushlight.llm.source import Source
@@ -18,19 +18,30 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
         raise InputError("a chat page needs a tokenizer; name one with tokenizer= (--tokenizer)")
     template = tokenizer.template
     request = source.reply_request({}) if template else source.request({})
+    decoders = {profile: source.compile(profile, 1) for profile in PROFILES}
+    layouts = [decoder.layout for decoder in decoders.values()]
     settings = {
         "name": source.name,
         "context": source.context,
         "template": template and template.source,
         "special_tokens": template.special_tokens if template else {},
-        "sampling": asdict(request.sampling) | {"is_greedy": request.sampling.is_greedy},
+        "sampling": request.sampling.settings((0, 0), 0)._asdict(),
         "max_tokens": request.max_tokens,
         "stop_ids": sorted(request.stop_ids),
         "stop_strings": request.stop_strings,
+        "decoder": {
+            "method": METHOD,
+            "inputs": decoders[PROFILES[0]].inputs,
+            "outputs": OUTPUTS,
+            "columns": {"places": Place._fields, "segments": Segment._fields, "settings": Settings._fields},
+            # What holds for every plan: how far a ring can go back, and the count of recurrent states.
+            "rewind": min((layout.rewind for layout in layouts if layout.rewind is not None), default=None),
+            "snapshots": layouts[0].snapshots,
+        },
     }
     files = {
         "chat.json": json.dumps(settings, indent=2).encode(),
         "tokenizer.json": tokenizer.backend.to_str().encode(),
         **library_files(),
     }
-    bundle_plans(source.plan, folder, "chat", files)
+    bundle_plans(lambda profile: (decoders[profile].plan, decoders[profile].weights), folder, "chat", files)

@@ -1,11 +1,12 @@
-"""How a model asks to be run, from `generation_config.json`, and what a caller changes of that."""
+"""How a model asks to be run, in `generation_config.json` or GGUF's metadata, and what a caller changes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
+from rushlight.checkpoints.gguf_tokenizer import gguf_stop_ids
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import FormatError, InputError
@@ -81,7 +82,19 @@ def read_defaults(repository: Repository) -> Defaults:
     names = {"max_tokens": "max_new_tokens", "stop": "stop_strings"} | {name: name for name in _SAMPLING}
     options = {ours: value for ours, theirs in names.items() if (value := settings.get(theirs)) is not None}
     stop_ids = token_ids(settings.get("eos_token_id", config.get("eos_token_id", [])), "eos_token_id")
-    defaults = Defaults(stop_ids, settings.flag("do_sample"), options)  # type: ignore[arg-type]
+    return _checked(Defaults(stop_ids, settings.flag("do_sample"), options))  # type: ignore[arg-type]
+
+
+def gguf_defaults(metadata: Mapping[str, Any]) -> Defaults:
+    """A file that suggests a temperature or a cut asks for sampling."""
+    names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {name: name for name in _CUTS}
+    given = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in names.items()}
+    options = {name: value for name, value in given.items() if value is not None}
+    samples = bool(options.keys() - {"repetition_penalty"})
+    return _checked(Defaults(gguf_stop_ids(metadata), samples, options))  # type: ignore[arg-type]
+
+
+def _checked(defaults: Defaults) -> Defaults:
     try:
         defaults.request({})
     except InputError as error:

@@ -1,18 +1,34 @@
-"""What a `.pte` from ExecuTorch's LLM exporter says of itself."""
+"""A `.pte` from ExecuTorch's LLM exporter as a decoder, and what it says of itself."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from rushlight import ir
+from rushlight.api.model import Model
 from rushlight.core import expr
+from rushlight.core.batch import METHOD, SAMPLER_INPUTS, SCALAR_INPUTS, CacheLayout
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.reference import evaluate
+from rushlight.llm.decoder import with_sampler
 from rushlight.llm.defaults import token_ids
-from rushlight.llm.ports import METHOD
+from rushlight.llm.runner import Decoder
+from rushlight.plan.profile import Profile
 
 Graphs = Mapping[str, ir.Graph]
+
+
+def exported_decoder(model: Model, context: int, profile: Profile, lanes: int | None) -> Decoder:
+    """The model has one cache, and so one lane however many are asked for."""
+    graph = model.graphs[METHOD]
+    rows = ir.as_rows(ir.cast(graph.outputs[0], DType.F32))  # Of the last token, or of all.
+    graph = with_sampler(replace(graph, outputs=(ir.narrow(rows, 0, rows.shape[0] - 1, 1),)))
+    layout = CacheLayout(context, 1, min(context, _largest(graph.inputs[0])[1]), rewind=context)
+    plan, weights = replace(model, graphs={METHOD: graph}).compile(profile)
+    return Decoder(plan, weights, layout, (*SCALAR_INPUTS, *SAMPLER_INPUTS))
 
 
 def exported_context(graphs: Graphs) -> int:

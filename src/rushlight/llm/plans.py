@@ -1,88 +1,89 @@
-"""Plans kept beside a model's quantised weights, so that a start neither imports the compiler nor runs it.
+"""Plans kept in the cache folder, so that a start neither imports the compiler nor runs it.
 
 A plan is used only by the very code that made it, for the same weights, architecture, settings and profile.
-Its file has the form of the weights'. The array `plan` is a bundle's JSON. `pieces` is JSON too, and lists
-each buffer key's bytes: an offset and a size in the weights' file, or the name of an array here.
+Its file has the form of the weights'. The array `decoder` is a `_Kept` as JSON, and the others hold the
+buffers that are not parts of the checkpoint, such as rotary tables.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-import rushlight
 from rushlight.checkpoints.cache import keep_companion, open_companion
 from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.tensors import Tensors
+from rushlight.core.batch import CacheLayout
+from rushlight.core.code import code_digest
 from rushlight.core.dtypes import Array
-from rushlight.frontends.hf.checkpoint import Checkpoint
-from rushlight.plan.profile import Profile
+from rushlight.core.parts import Part, PartReader
+from rushlight.llm.runner import Decoder
 from rushlight.plan.records import from_json, to_json
-from rushlight.plan.schema import Plan, Planner, Weights
-
-_Place = list[int] | str
+from rushlight.plan.schema import Plan, ReadPieces
+from rushlight.plan.storage import Encoded, Storage, joined
 
 # What a plan holds beyond the weights is mostly its rotary tables, which grow with the context.
 _MOST_BYTES = 128 << 20
 
 
-def kept_plan(checkpoint: Checkpoint, settings: str, make: Planner, profile: Profile) -> tuple[Plan, Weights]:
-    """What `make` gives. `settings` must spell out all that it depends on besides the other arguments."""
-    quantized = checkpoint.quantized
-    if quantized is None or (code := _code_digest()) is None:
-        return make(profile)
-    name = f"{settings} {profile}"
-    fingerprint = json.dumps([code, asdict(checkpoint.config)], default=sorted)
-    if file := open_companion(quantized, name, fingerprint):
-        return _read(file, quantized)
-    plan, weights = make(profile)
-    is_small = plan.weight_bytes <= quantized.size + _MOST_BYTES
-    if is_small and _code_digest() == code:  # The compiler was imported after the first digest.
-        keep_companion(quantized, name, fingerprint, _arrays(plan, weights, quantized))
-    return plan, weights
+@dataclass(frozen=True)
+class _Parts:
+    storage: Storage
+    parts: tuple[Part, ...]
 
 
-def _arrays(plan: Plan, weights: Weights, quantized: CacheFile) -> Iterator[tuple[str, Array]]:
-    places: dict[str, list[_Place]] = {key: [] for key in weights}
-    for key, read in weights.items():
-        for number, piece in enumerate(read()):
-            place = quantized.place_of(piece) or f"{key} {number}"
-            places[key].append(place)
-            if isinstance(place, str):
-                yield place, piece
-    yield "pieces", np.frombuffer(json.dumps(places).encode(), np.uint8)
-    yield "plan", np.frombuffer(to_json(plan), np.uint8)
+@dataclass(frozen=True)
+class _Kept:
+    plan: Plan
+    layout: CacheLayout
+    inputs: tuple[str, ...]
+    weights: Mapping[str, _Parts | None]
+    """By buffer key. None means the array of that name."""
 
 
-def _read(file: CacheFile, quantized: CacheFile) -> tuple[Plan, Weights]:
-    def pieces(places: list[_Place]) -> list[Array]:
-        return [file.read(place) if isinstance(place, str) else quantized.at(*place) for place in places]
+def kept_decoder(tensors: Tensors, settings: str, architecture: str, make: Callable[[], Decoder]) -> Decoder:
+    """What `make` gives. Each choice of `settings` has a file, which another `architecture` replaces."""
+    if (entry := tensors.cache_entry()) is None or (code := code_digest()) is None:
+        return make()
+    fingerprint = f"{code} {architecture}"
+    if file := open_companion(entry, settings, fingerprint):
+        return _read(file, tensors)
+    decoder = make()
+    kept = _Kept(
+        decoder.plan, decoder.layout, decoder.inputs, {key: _parts(r) for key, r in decoder.weights.items()}
+    )
+    own_bytes = sum(
+        buffer.size for buffer in kept.plan.buffers if buffer.key and not kept.weights[buffer.key]
+    )
+    if (
+        own_bytes <= _MOST_BYTES and code_digest() == code
+    ):  # The compiler was imported after the first digest.
+        keep_companion(entry, settings, fingerprint, _arrays(kept, decoder))
+    return decoder
 
-    weights = {key: partial(pieces, at) for key, at in json.loads(file.read("pieces").tobytes()).items()}
-    return from_json(Plan, file.read("plan").tobytes()), weights
 
-
-def _code_digest() -> str | None:
-    """None if the files may not be what is running: after an upgrade of a live process, or in a zip."""
-    digest, changed = hashlib.sha256(), []
-    try:
-        for path in sorted(_source_files(Path(rushlight.__file__).parent)):
-            with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (Path would double the time.)
-                digest.update(file.read())
-                status = os.fstat(file.fileno())
-            changed.append(max(status.st_mtime, status.st_ctime))
-    except OSError:
+def _parts(read: ReadPieces) -> _Parts | None:
+    if not isinstance(read, Encoded):
         return None
-    return digest.hexdigest() if max(changed, default=np.inf) < rushlight._IMPORTED_AT else None
+    parts = tuple(reader.part for reader in read.readers if isinstance(reader, PartReader))
+    return _Parts(read.storage, parts) if len(parts) == len(read.readers) else None
 
 
-def _source_files(package: Path) -> Iterator[str]:
-    for folder, inner, files in os.walk(package):
-        inner[:] = set(inner) - {"__pycache__"}
-        yield from (f"{folder}/{file}" for file in files)
+def _arrays(kept: _Kept, decoder: Decoder) -> Iterator[tuple[str, Array]]:
+    yield from ((key, joined(decoder.weights[key]())) for key, parts in kept.weights.items() if parts is None)
+    yield "decoder", np.frombuffer(to_json(kept), np.uint8)
+
+
+def _read(file: CacheFile, tensors: Tensors) -> Decoder:
+    def reader(key: str, found: _Parts | None) -> ReadPieces:
+        if found is None:
+            return Encoded([partial(file.read, key)], Storage.U8)
+        return Encoded([PartReader(tensors.read, part) for part in found.parts], found.storage)
+
+    kept = from_json(_Kept, file.read("decoder").tobytes())
+    return Decoder(
+        kept.plan, {key: reader(key, found) for key, found in kept.weights.items()}, kept.layout, kept.inputs
+    )

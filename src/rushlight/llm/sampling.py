@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import random
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from rushlight.core.batch import Settings
 from rushlight.core.errors import InputError
 
 
@@ -16,6 +18,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     temperature: float = 0.0
     top_k: int = 0
+    """0 or -1 for all."""
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
@@ -23,7 +26,7 @@ class Sampling:
     def __post_init__(self) -> None:
         check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         check_number("temperature", self.temperature, 0, 10**6)
-        check_number("top_k", self.top_k, 0, whole=True)
+        check_number("top_k", self.top_k, -1, whole=True)
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
@@ -33,6 +36,22 @@ class Sampling:
     def is_greedy(self) -> bool:
         # Below this temperature, a difference in the last bit of two logits already decides.
         return self.temperature < 1e-7 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether the device must know which tokens have been seen."""
+        return self.repetition_penalty != 1
+
+    def seeds(self) -> tuple[int, int]:
+        """A draw's noise comes from these and its position, so they serve a whole generation."""
+        generator = random.Random(None if self.seed is None else int(self.seed) % 2**64)
+        return generator.getrandbits(24), generator.getrandbits(24)
+
+    def settings(self, seeds: tuple[int, int], position: int) -> Settings:
+        if self.is_greedy:
+            return Settings(self.repetition_penalty, 1.0, 0, 1.0, 0.0, 0, *seeds, position)
+        cuts = min(max(self.top_k, 0), 1 << 24), self.top_p, self.min_p
+        return Settings(self.repetition_penalty, self.temperature, *cuts, 1, *seeds, position)
 
 
 def check_number(

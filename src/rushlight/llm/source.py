@@ -1,4 +1,4 @@
-"""Reads a language model, from a checkpoint or a `.pte`, without touching a device.
+"""Reads a language model, from a checkpoint, a GGUF file or a `.pte`, without touching a device.
 
 The compiler and the lowerings are slow to import, so they are imported only where they are needed.
 """
@@ -6,24 +6,35 @@ The compiler and the lowerings are slow to import, so they are imported only whe
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from rushlight import models
+from rushlight.checkpoints import lora as adapters
+from rushlight.checkpoints.gguf_files import holds_only_gguf, is_gguf, open_gguf
+from rushlight.checkpoints.gguf_tensors import GgufTensors
+from rushlight.checkpoints.gguf_tokenizer import gguf_tokenizer
+from rushlight.checkpoints.lora import Lora
+from rushlight.checkpoints.random_tensors import SHAPES, RandomTensors
 from rushlight.checkpoints.repository import open_repository
+from rushlight.checkpoints.safetensors_tensors import SafetensorsTensors
 from rushlight.checkpoints.tokenizer import Tokenizer, read_tokenizer
-from rushlight.core.dtypes import DType, float_type
-from rushlight.core.errors import InputError
+from rushlight.core.dtypes import float_type
+from rushlight.core.errors import FormatError, InputError
 from rushlight.formats.files import File, blaming
-from rushlight.frontends.hf.checkpoint import Checkpoint, open_checkpoint, read_architecture
-from rushlight.llm.defaults import Defaults, Options, Request, read_defaults
-from rushlight.llm.plans import kept_plan
+from rushlight.llm.decoder import Checkpoint
+from rushlight.llm.defaults import Defaults, Options, Request, gguf_defaults, read_defaults
+from rushlight.llm.plans import kept_decoder
+from rushlight.llm.runner import Decoder
 from rushlight.llm.sampling import check_number
+from rushlight.plan.bundle.manifest import MANIFEST
 from rushlight.plan.profile import Profile
-from rushlight.plan.schema import Plan, Planner, Weights
 
 Name = str | os.PathLike[str]
+
+_DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,8 @@ class Source:
     name: str
     """The model's own name, without its owner or folder."""
     context: int
-    plan: Planner
+    compile: Callable[[Profile, int | None], Decoder]
+    """For a profile, and a count of lanes or the default."""
     tokenizer: Tokenizer | None
     defaults: Defaults
 
@@ -51,45 +63,122 @@ def is_pte(model: object) -> bool:
     return isinstance(model, str | os.PathLike) and Path(model).suffix == ".pte" and not Path(model).is_dir()
 
 
+def is_language_model(model: Name) -> bool:
+    """Whether a path or a name is for `LLM`, and not a program for `load`."""
+    return is_gguf(model) or not (is_pte(model) or Path(model).is_file() or Path(model, MANIFEST).is_file())
+
+
+def has_random_weights(model: Name) -> bool:
+    return model in SHAPES and not Path(model).exists()
+
+
 def read_source(
     model: Name,
     *,
+    revision: str | None = None,
+    lora: Name | None = None,
     data: File | Sequence[File] | None = None,
     weights: str | None = None,
     context: int | None = None,
     tokenizer: Name | None = None,
     kv_cache: str = "f16",
     precision: str = "f32",
+    random_shapes: bool = False,
 ) -> Source:
+    """With `random_shapes`, a name in `SHAPES` means random weights."""
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
     if context is not None:
         check_number("context", context, 1, 1 << 24, whole=True)
         context = int(context)
     if is_pte(model):
-        if weights is not None:
-            raise InputError("a .pte keeps the weights that it was exported with; leave `weights` out")
+        for option, value in {"weights": weights, "lora": lora, "revision": revision}.items():
+            if value is not None:
+                raise InputError(f"a .pte keeps the weights that it was exported with; leave `{option}` out")
         return _read_pte(model, data, context, tokenizer, kv_cache, precision)
     if data:
         raise InputError("a checkpoint holds its own weights; leave `data` out, which is for a .pte")
     given = None if tokenizer is None else _read_text_settings(tokenizer)[0]
+    adapter = None if lora is None else _read_lora(lora)
     with blaming(model):
-        repository = open_repository(model)
-        # The small files come first, so that nobody waits for a download that is then refused.
-        config, defaults = read_architecture(repository), read_defaults(repository)
-        text = given or read_tokenizer(repository)
-        checkpoint = open_checkpoint(repository, config, weights)
-    context = context or config.default_context
-    settings = (context, cache_dtype, activations)
-    plan = partial(kept_plan, checkpoint, repr(settings), partial(_plan_checkpoint, checkpoint, *settings))
-    return Source(Path(model).resolve().name, context, plan, text, defaults)
+        if random_shapes and has_random_weights(model):
+            found = _random(str(model), weights)
+        else:
+            found = _read_checkpoint(model, revision, weights, given, adapter)
+    checkpoint = found.checkpoint
+    context = context or min(_DEFAULT_CONTEXT, checkpoint.family.max_position_embeddings)
+    settings = {"context": context, "cache_dtype": cache_dtype, "precision": activations}
+
+    def compile_for(profile: Profile, lanes: int | None) -> Decoder:
+        name = ascii((settings, profile, lanes, checkpoint.lora and checkpoint.lora.fingerprint))
+        make = partial(checkpoint.compile, profile, lanes, **settings)  # type: ignore[arg-type]
+        with blaming(model):
+            return kept_decoder(checkpoint.tensors, name, found.architecture, make)
+
+    return Source(found.name, context, compile_for, found.tokenizer, found.defaults)
 
 
-def _plan_checkpoint(
-    checkpoint: Checkpoint, context: int, cache_dtype: DType, precision: DType, profile: Profile
-) -> tuple[Plan, Weights]:
-    from rushlight.llm.decoder import checkpoint_decoder
+@dataclass(frozen=True)
+class _Found:
+    name: str
+    checkpoint: Checkpoint
+    architecture: str
+    """All that decides the graph, besides the files of the tensors."""
+    tokenizer: Tokenizer | None
+    defaults: Defaults
 
-    return checkpoint_decoder(checkpoint, context, cache_dtype, precision, profile).compile(profile)
+
+def _read_checkpoint(
+    model: Name, revision: str | None, weights: str | None, given: Tokenizer | None, lora: Lora | None
+) -> _Found:
+    repository = None if is_gguf(model) else open_repository(model, revision)
+    if repository is None or holds_only_gguf(repository):
+        return _read_gguf(model, revision, weights, given, lora)
+    config, own = repository.json("config.json"), repository.json(adapters.CONFIG)
+    if own is not None:  # As in Transformers, an adapter in the model's own folder is applied.
+        if lora is not None:
+            raise InputError(
+                f"it has an adapter of its own, in {adapters.CONFIG}; give `lora` to its base model"
+            )
+        lora = Lora(repository)
+        if config is None and isinstance(base := own.get("base_model_name_or_path"), str):
+            given = given or read_tokenizer(repository)
+            with blaming(base):
+                return _read_checkpoint(base, own.get("revision"), weights, given, lora)
+    if config is None:
+        raise FormatError("it has no config.json; give a checkpoint as Transformers saves it")
+    # The small files come first, so that nobody waits for a download that is then refused.
+    family, defaults = models.from_config(config), read_defaults(repository)
+    text = given or read_tokenizer(repository)
+    tensors = SafetensorsTensors(
+        repository, weights, tied=family.tie_word_embeddings, ignored=family.ignored_tensors
+    )
+    tensors.quantize(Checkpoint(family, tensors).survey)
+    return _Found(
+        Path(model).resolve().name, Checkpoint(family, tensors, lora), ascii(config), text, defaults
+    )
+
+
+def _read_gguf(
+    model: Name, revision: str | None, weights: str | None, given: Tokenizer | None, lora: Lora | None
+) -> _Found:
+    if weights is not None:
+        raise InputError("a GGUF file runs in the formats that it has; leave `weights` out")
+    gguf = open_gguf(model, revision)
+    family = models.from_gguf(gguf)
+    checkpoint = Checkpoint(family, GgufTensors(gguf, family.gguf_names()), lora)
+    return _Found(
+        gguf.name, checkpoint, "", given or gguf_tokenizer(gguf.metadata), gguf_defaults(gguf.metadata)
+    )
+
+
+def _random(name: str, weights: str | None) -> _Found:
+    checkpoint = Checkpoint(models.from_config(SHAPES[name]), RandomTensors(weights or "int4"))
+    return _Found(name, checkpoint, "", None, Defaults())
+
+
+def _read_lora(name: Name) -> Lora:
+    with blaming(name):
+        return Lora(open_repository(name))
 
 
 def _read_text_settings(name: Name) -> tuple[Tokenizer, Defaults]:
@@ -112,8 +201,7 @@ def _read_pte(
     precision: str,
 ) -> Source:
     from rushlight.api.load import read_model
-    from rushlight.llm.decoder import with_choices
-    from rushlight.llm.exported import exported_context, exported_stop_ids
+    from rushlight.llm.exported import exported_context, exported_decoder, exported_stop_ids
 
     model = read_model(path, data, kv_cache, precision)
     with blaming(path):
@@ -121,7 +209,7 @@ def _read_pte(
         if context is not None and context > capacity:
             raise InputError(f"it was exported with a context of {capacity}, so it cannot have {context}")
         stop_ids = exported_stop_ids(model.graphs)
-    plan = with_choices(model).compile
+    context = context or capacity
     tokenizer, defaults = (None, Defaults()) if name is None else _read_text_settings(name)
     defaults = replace(defaults, stop_ids=defaults.stop_ids | stop_ids)
-    return Source(Path(path).stem, context or capacity, plan, tokenizer, defaults)
+    return Source(Path(path).stem, context, partial(exported_decoder, model, context), tokenizer, defaults)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
+from rushlight.ir import weights
 from rushlight.ir.attention import AppendHeads, Attention, Rope
 from rushlight.ir.graph import Graph, Node, Value, ancestors, substitute
 from rushlight.ir.leaves import Constant
 from rushlight.ir.movement import Write
 from rushlight.ir.reductions import Norm
 from rushlight.ir.views import layout, reshape, unreshaped
-from rushlight.passes import weights
 
 _RESULTS_AND_FAULT = 4
 

@@ -1,7 +1,8 @@
-"""An RMS norm moves into the one linear layer that reads it."""
+"""An RMS norm moves into the linear layers that read it, if nothing else does."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from rushlight.ir.graph import Graph, Value, substitute
@@ -11,12 +12,18 @@ from rushlight.ir.reductions import Norm
 
 def fuse_norms(graph: Graph) -> Graph:
     uses = graph.use_counts()
+    products = [node for node in graph.nodes() if isinstance(node.op, Linear) and node.op.norm_eps is None]
+    readers = Counter(node.inputs[0] for node in products)
     replacements: dict[Value, Value] = {}
-    for node in graph.nodes():
-        if isinstance(node.op, Linear) and node.op.norm_eps is None:
-            x, weight = node.inputs
-            if isinstance(x.op, Norm) and not x.op.center and uses[x] == 1:
-                replacements[node.outputs[0]] = replace(node.op, norm_eps=x.op.eps)(
-                    x.inputs[0], weight, x.inputs[1]
-                )
+    for node in products:
+        x, weight = node.inputs
+        if (
+            isinstance(node.op, Linear)
+            and isinstance(x.op, Norm)
+            and not x.op.center
+            and uses[x] == readers[x]
+        ):
+            replacements[node.outputs[0]] = replace(node.op, norm_eps=x.op.eps)(
+                x.inputs[0], weight, x.inputs[1]
+            )
     return substitute(graph, replacements)

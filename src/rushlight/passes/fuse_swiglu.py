@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from itertools import permutations
 
+from rushlight.ir import weights
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Value, ancestors, substitute
 from rushlight.ir.matmul import Linear
 from rushlight.ir.views import reshape, unreshaped
-from rushlight.passes import weights
 
 
 def fuse_swiglu(graph: Graph, binding_bytes: int) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rushlight.core.dtypes import DType
+from rushlight.ir import weights
 from rushlight.ir.attention import Attention
 from rushlight.ir.elementwise import cast
 from rushlight.ir.graph import Graph, Value, substitute
@@ -10,7 +11,6 @@ from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Dequantize, Linear, Matmul
 from rushlight.ir.movement import Pad
 from rushlight.ir.views import View
-from rushlight.passes import weights
 
 
 def halve_products(graph: Graph) -> Graph:

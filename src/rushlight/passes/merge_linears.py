@@ -1,31 +1,31 @@
-"""Linear layers that read the same input, such as Q, K and V, become one, with one copy of the weights."""
+"""Linear layers that read the same input, such as Q, K and V, become one wherever their formats agree."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 
 from rushlight.core.expr import Size
+from rushlight.ir import weights
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Linear
 from rushlight.ir.views import broadcast_to, layout, narrow, reshape, unreshaped
-from rushlight.passes import weights
 
 
 def merge_linears(graph: Graph, binding_bytes: int) -> Graph:
     uses = graph.use_counts()
-    siblings: defaultdict[Value, list[Value]] = defaultdict(list)
+    siblings: defaultdict[tuple[Value, object], list[Value]] = defaultdict(list)
     biased: dict[Value, tuple[Value, Value]] = {}
     for node in graph.nodes():
         value = node.outputs[0]
         if node.op == Linear() and uses[node.inputs[1]] == 1:
-            siblings[node.inputs[0]].append(value)
+            siblings[node.inputs[0], weights.form(node.inputs[1])].append(value)
         elif found := _bias_add(value, uses):
             biased[found[0]] = value, found[1]
 
     replacements: dict[Value, Value] = {}
-    for x, products in siblings.items():
+    for (x, _), products in siblings.items():
         matrices = [product.inputs[1] for product in products]
         if len(products) < 2 or not weights.can_stack(matrices, binding_bytes):
             continue

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from rushlight.core import expr
+from rushlight.ir import weights
 from rushlight.ir.elementwise import apply, where
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.matmul import Linear
 from rushlight.ir.movement import Take, checked_index, concat, take
 from rushlight.ir.views import reshape
-from rushlight.passes import weights
 
 
 def split_weights(graph: Graph, binding_bytes: int) -> Graph:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
@@ -52,6 +53,17 @@ def encode(array: Array, storage: Storage) -> Array:
         typed = array if storage is Storage.I4 else array.astype(DType(storage.value).numpy, copy=False)
     data = np.ascontiguousarray(typed).reshape(-1).view(np.uint8)
     return np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A buffer's contents, as pieces that are read and encoded when it is called."""
+
+    readers: Sequence[Callable[[], Array]]
+    storage: Storage
+
+    def __call__(self) -> list[Array]:
+        return [encode(read(), self.storage) for read in self.readers]
 
 
 def joined(pieces: Sequence[Array]) -> Array:

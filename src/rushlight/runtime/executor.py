@@ -25,7 +25,7 @@ from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
-_COPIERS = 4  # They fill the memory bus.
+_COPIERS = 4  # More threads copy no faster, since memory is then the limit.
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
 
 Readings = Mapping[int, tuple[Any, Reading]]
@@ -165,6 +165,14 @@ class Executable:
             ]
             readings = self._run_and_read(recording, fetched, feeds, method.fault)
         return Pending(self, method, registers, recording, frozenset(read), readings)
+
+    def write_input(self, name: str, position: int, offset: int, values: Array) -> None:
+        """Change an input's elements from `offset` on, for later calls that pass `Fed`."""
+        port = self.plan.methods[name].inputs[position]
+        with self.in_use():
+            self.gpu.upload(
+                self.buffers[port.buffer], encode(values, port.storage), offset * port.storage.bits // 8
+            )
 
     def _write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
         pairs = zip(method.inputs, inputs, strict=True)

@@ -19,14 +19,15 @@ from rushlight.core.errors import Error
 from rushlight.llm.model import LLM
 from rushlight.llm.stream import Stream
 from rushlight.server.admission import Admission
-from rushlight.server.queue import Line
+from rushlight.server.queue import RequestQueue
 from rushlight.server.refusals import Refusal
 from rushlight.server.replies import Json, Reply
 from rushlight.server.requests import Chat, Continuation, Generation
 
 
-def application(llm: LLM, name: str, admission: Admission, most_waiting: int) -> Starlette:
-    line = Line(most_waiting)
+def application(llm: LLM, name: str, admission: Admission, capacity: int) -> Starlette:
+    """`capacity` counts the requests that run and those that wait."""
+    queue = RequestQueue(capacity)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "rushlight"}
 
     async def models(request: Request) -> Response:
@@ -40,8 +41,8 @@ def application(llm: LLM, name: str, admission: Admission, most_waiting: int) ->
     routes = [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
-        Route("/v1/chat/completions", _Endpoint(Chat, llm, name, admission, line), methods=["POST"]),
-        Route("/v1/completions", _Endpoint(Continuation, llm, name, admission, line), methods=["POST"]),
+        Route("/v1/chat/completions", _Endpoint(Chat, llm, name, admission, queue), methods=["POST"]),
+        Route("/v1/completions", _Endpoint(Continuation, llm, name, admission, queue), methods=["POST"]),
     ]
     handlers = dict.fromkeys([Refusal, HTTPException, Error, Exception], _refuse)
     return Starlette(routes=routes, exception_handlers=handlers)
@@ -60,13 +61,13 @@ class _Endpoint:
     llm: LLM
     name: str
     admission: Admission
-    line: Line
+    queue: RequestQueue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         self.admission.check(request)
         asked = self.kind.parse(await self.admission.read_body(request))
-        with self.line.place():
+        with self.queue.place():
             # Tokenising a long prompt would hold up every other client.
             stream = await asyncio.to_thread(self.llm.stream, asked.given(), **asked.options())
             answer = asyncio.create_task(self._answer(asked, stream, request, send))
@@ -86,7 +87,7 @@ class _Endpoint:
             events, headers = self._events(asked, stream, reply), {"Cache-Control": "no-cache"}
             await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
             return
-        async for _ in self.line.pieces(stream):
+        async for _ in self.queue.pieces(stream):
             pass
         await JSONResponse(reply.whole(stream.completion))(request.scope, request.receive, send)
 
@@ -94,7 +95,7 @@ class _Endpoint:
         for chunk in reply.opening():
             yield _event(chunk)
         try:
-            async for piece in self.line.pieces(stream):
+            async for piece in self.queue.pieces(stream):
                 yield _event(reply.piece(piece))
         except Error as error:  # The status has gone out already.
             yield _event(Refusal.of(error).body)

@@ -1,4 +1,5 @@
-$ include "attention/common.wgsl"
+$ set merges = true
+$ include "attention/softmax.wgsl"
 
 // Joins one head's splits. Each part is a weighted sum of values, then its largest score and total weight.
 $ set teams = threads // value_quads
@@ -14,12 +15,12 @@ fn join(a: Part, sum: vec4f, measure: vec2f) -> Part {
 
 fn run(group: i32, thread: i32) {
   let head = group % {{ key_heads * sharing }};
-  let batch = group / {{ key_heads * sharing }};
+  let token = group / {{ key_heads * sharing }};
   let team = thread / {{ value_quads }};
   let quad = thread % {{ value_quads }};
   var part = Part(vec4f(), LOWEST, 0.0);
   for (var split = team; split < {{ splits }}; split += {{ teams }}) {
-    part = join(part, load_part(batch, head, split, quad), load_part(batch, head, split, {{ value_quads }}).xy);
+    part = join(part, load_part(token * {{ splits }} + split, head, quad), load_part(token * {{ splits }} + split, head, {{ value_quads }}).xy);
   }
   sums[thread] = part.sum;
   if (quad == 0) { measures[team] = vec2f(part.largest, part.total); }
@@ -28,6 +29,6 @@ fn run(group: i32, thread: i32) {
 $ for t in range(1, teams)
     part = join(part, sums[{{ t * value_quads }} + quad], measures[{{ t }}]);
 $ endfor
-    store(batch, 0, head, quad, part.sum * reciprocal(part.total));
+    store(token / {{ queries }}, token % {{ queries }}, head, quad, part.sum * reciprocal(part.total, part.largest, head));
   }
 }

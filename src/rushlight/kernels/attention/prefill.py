@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from rushlight.core import expr
 from rushlight.kernels.attention.heads import Heads
 from rushlight.kernels.task import Declined, Launch, Route
 
@@ -46,13 +45,14 @@ def prefill(heads: Heads) -> Route | Declined:
 
 
 def _launches(heads: Heads, tile: Tile) -> Iterator[Launch]:
-    kernel = heads.kernel("attention_tiled", value_tile=4 * tile.lanes)
-    kernel.writer("store", run=4, tile=(1, None, 1, 4 * tile.lanes))
-    tiles = expr.ceildiv(heads.queries * heads.sharing, tile.rows)
+    kernel = heads.kernel("attention_tiled", tiled=True)
+    heads.read_heads(kernel, value_tile=4 * tile.lanes)
+    heads.write_results(kernel, tile=4 * tile.lanes)
+    tiles = heads.tiles(tile.rows)
     yield kernel.launch(
         "attention/tiled",
         threads=tile.threads,
-        groups=heads.batch * heads.key_heads * tiles,
+        groups=heads.key_heads * tiles,
         flops=heads.flops,
         tiles=tiles,
         tile_rows=tile.rows,

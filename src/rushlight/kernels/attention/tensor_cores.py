@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.kernels import subgroup_matrices
 from rushlight.kernels.attention.heads import Heads
-from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Declined, Launch, Route
 
 NAME = "attention_tensor"
-TEAMS = 4
+SUBGROUPS = 4
 # The first that fits the device is taken. On an H200, 64 keys take a third longer than 32.
 TILE_KEYS = (32, 16)
 
@@ -23,10 +21,13 @@ def on_tensor_cores(heads: Heads) -> Route | Declined:
         return Declined(NAME, subgroup_matrices.ABSENT)
     if any(x.dtype is not DType.F16 for x in heads.task.node.inputs[1:3]):
         return Declined(NAME, "the keys and values are f32")
-    rows, width = TEAMS * profile.matrix_size, max(_runs(heads))
+    rows, width = SUBGROUPS * profile.matrix_size, max(_runs(heads))
     for keys in TILE_KEYS:
         vectors = max(2 * keys, rows) * (width + 1) + rows * (keys // 4 + keys // 8 + 2) + 1
-        if 16 * vectors <= profile.workgroup_bytes and TEAMS * profile.matrix_lanes <= profile.invocations:
+        if (
+            16 * vectors <= profile.workgroup_bytes
+            and SUBGROUPS * profile.matrix_lanes <= profile.invocations
+        ):
             return Route(NAME, partial(_launches, heads, keys))
     return Declined(NAME, "a head is too wide for the device's workgroup memory")
 
@@ -39,20 +40,19 @@ def _runs(heads: Heads) -> list[int]:
 
 def _launches(heads: Heads, keys: int) -> list[Launch]:
     profile = heads.task.profile
-    size, rows = profile.matrix_size, TEAMS * profile.matrix_size
-    kernel = Kernel(NAME, heads.task)
+    size, rows = profile.matrix_size, SUBGROUPS * profile.matrix_size
+    kernel = heads.kernel(NAME, tiled=True, mask_run=4, mask_tile=keys)
     q, k, v = heads.task.node.inputs[:3]
-    kernel.reader("load_q", q, run=8, tile=(1, None, 1, size))
-    kernel.half_reader("load_k", k, tile=(1, None, 1, size))
-    kernel.half_reader("load_v", v, tile=(1, None, 1, size))
-    heads.read_masks(kernel, run=4, tile_keys=keys)
-    kernel.writer("store", run=4, tile=(1, None, 1, keys))
-    tiles = expr.ceildiv(heads.queries * heads.sharing, rows)
+    kernel.reader("load_q", q, run=8, tile=heads.edges(size))
+    kernel.half_reader("load_k", k, tile=heads.edges(size))
+    kernel.half_reader("load_v", v, tile=heads.edges(size))
+    heads.write_results(kernel, tile=keys)
+    tiles = heads.tiles(rows)
     runs, value_runs = _runs(heads)
     launch = kernel.launch(
         "attention/tensor_cores",
-        threads=TEAMS * profile.matrix_lanes,
-        groups=heads.batch * heads.key_heads * tiles,
+        threads=SUBGROUPS * profile.matrix_lanes,
+        groups=heads.key_heads * tiles,
         flops=heads.flops,
         enables=subgroup_matrices.ENABLES,
         size=size,

@@ -1,5 +1,6 @@
 $ from "attention/masks.wgsl" import masked with context
-$ include "attention/common.wgsl"
+$ include "attention/sequences.wgsl"
+$ include "attention/softmax.wgsl"
 
 // {{ tile_rows }} rows stream the keys {{ tile_keys }} at a time through an online softmax. A row is one query of one
 // of the heads that share a key head. A thread owns four rows, held as a vec4, and 1/{{ lanes }} of their
@@ -15,7 +16,7 @@ $ macro stage(reader, width)
 $ for i in range(0, tile_keys * width, threads)
     if ({{ "true" if i + threads <= tile_keys * width else "thread < %d" % (tile_keys * width - i) }}) {
       let i = thread + {{ i }};
-      staged[i / {{ width }} * {{ stride }} + i % {{ width }}] = {{ reader }}(batch, first + i / {{ width }}, key_head, i % {{ width }});
+      staged[i / {{ width }} * {{ stride }} + i % {{ width }}] = {{ reader }}(batch, slot_of(sequence, first + i / {{ width }}), key_head, i % {{ width }});
     }
 $ endfor
 $ endmacro
@@ -23,17 +24,21 @@ $ endmacro
 fn run(group: i32, thread: i32) {
   let key_head = group % {{ key_heads }};
   // The last queries see the most keys, so they start first.
-  let first_row = ({{ tiles }} - 1 - group / {{ key_heads }} % {{ tiles }}) * {{ tile_rows }};
-  let batch = group / {{ key_heads * tiles }};
+  let tile = tile_at({{ tiles }} - 1 - group / {{ key_heads }});
+  let sequence = tile.sequence;
+  let first_row = tile.first_row;
+  let batch = sequence.batch;
+  if (first_row >= sequence.length * {{ sharing }}) { return; }
   let lane = thread % {{ lanes }};
   let team = thread / {{ lanes }};
   let rows = first_row + team * 4 + vec4i(0, 1, 2, 3);
   let query = rows / {{ sharing }};
   let head = key_head * {{ sharing }} + rows % {{ sharing }};
-  let visible = vec4i({% for r in range(4) %}visible_keys(query[{{ r }}]), {% endfor %});
+  let starts = vec4i({% for r in range(4) %}start_of_keys(sequence, query[{{ r }}]), {% endfor %});
+  let ends = vec4i({% for r in range(4) %}end_of_keys(sequence, query[{{ r }}]), {% endfor %});
 
   for (var d = lane; d < {{ quads }}; d += {{ lanes }}) {
-    let block = transpose(mat4x4f({% for r in range(4) %}load_q(batch, query[{{ r }}], head[{{ r }}], d), {% endfor %}));
+    let block = transpose(mat4x4f({% for r in range(4) %}load_q(batch, row_of(sequence, query[{{ r }}]), head[{{ r }}], d), {% endfor %}));
 $ for c in range(4)
     staged_q[(d * 4 + {{ c }}) * {{ teams }} + team] = block[{{ c }}] * {{ scale }};
 $ endfor
@@ -46,13 +51,14 @@ $ for c in range(columns)
 $ endfor
 $ endfor
 
-  let stop = visible_keys((first_row + {{ tile_rows - 1 }}) / {{ sharing }});
-  for (var first = 0; first < stop; first += {{ tile_keys }}) {
+  let stop = end_of_keys(sequence, (first_row + {{ tile_rows - 1 }}) / {{ sharing }});
+  for (var first = start_of_keys(sequence, first_row / {{ sharing }}); first < stop; first += {{ tile_keys }}) {
 {{ stage("load_k", quads) }}
     workgroupBarrier();
 
 $ for j in range(tile_keys // lanes)
     let key{{ j }} = first + lane + {{ j * lanes }};
+    let visible{{ j }} = (vec4i(key{{ j }}) >= starts) & (vec4i(key{{ j }}) < ends);
     var score{{ j }} = vec4f();
 $ endfor
 $ for d in range(quads)
@@ -68,10 +74,11 @@ $ endfor
 $ endfor
     var raised = largest;
 $ for j in range(tile_keys // lanes)
+    score{{ j }} = capped4(score{{ j }});
 $ for r in range(4 if masks else 0)
     score{{ j }}[{{ r }}] = {{ masked("score%d[%d]" % (j, r), "batch, head[%d], query[%d], key%d" % (r, r, j)) }};
 $ endfor
-    raised = max(raised, select(raised, score{{ j }}, vec4i(key{{ j }}) < visible));
+    raised = max(raised, select(raised, score{{ j }}, visible{{ j }}));
 $ endfor
     exchange[thread] = raised;
     workgroupBarrier();
@@ -84,7 +91,7 @@ $ endfor
     largest = raised;
     total *= fade;
 $ for j in range(tile_keys // lanes)
-    let weight{{ j }} = select(vec4f(), exp(score{{ j }} - raised), vec4i(key{{ j }}) < visible);
+    let weight{{ j }} = select(vec4f(), exp(score{{ j }} - raised), visible{{ j }});
     weights[(lane + {{ j * lanes }}) * {{ teams + 1 }} + team] = weight{{ j }};
     total += weight{{ j }};
 $ endfor
@@ -113,8 +120,11 @@ $ endfor
   workgroupBarrier();
   total = vec4f(){% for other in range(lanes) %} + exchange[team * {{ lanes }} + {{ other }}]{% endfor %};
 $ for r in range(4)
+  if (query[{{ r }}] < sequence.length) {
+    let factor = reciprocal(total[{{ r }}], largest[{{ r }}], head[{{ r }}]);
 $ for c in range(columns)
-  store(batch, query[{{ r }}], head[{{ r }}], lane + {{ c * lanes }}, sum{{ r }}_{{ c }} * reciprocal(total[{{ r }}]));
+    store(batch, sequence.first + query[{{ r }}], head[{{ r }}], lane + {{ c * lanes }}, sum{{ r }}_{{ c }} * factor);
 $ endfor
+  }
 $ endfor
 }

@@ -23,13 +23,15 @@ class Tile:
     m: int
     n: int
     step: int
-    teams_m: int
-    teams_n: int
+    subgroups_m: int
+    subgroups_n: int
 
     def nbytes(self, matrix_size: int) -> int:
-        bands = (self.m, self.teams_m), (self.n, self.teams_n)
-        staged = sum(2 * (rows * self.step + 8 * max(rows, teams * self.step)) for rows, teams in bands)
-        return staged + self.teams_m * self.teams_n * matrix_size * (8 * matrix_size + 16)
+        bands = (self.m, self.subgroups_m), (self.n, self.subgroups_n)
+        staged = sum(
+            2 * (rows * self.step + 8 * max(rows, subgroups * self.step)) for rows, subgroups in bands
+        )
+        return staged + self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
 
 
 # Largest first. Tuned on an H200 with Llama 3.2 1B's shapes, where a step of 32 reaches 3/4 of 64's speed.
@@ -49,7 +51,7 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
     else:
         for tile in TILES:
             name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
-            threads = tile.teams_m * tile.teams_n * profile.matrix_lanes
+            threads = tile.subgroups_m * tile.subgroups_n * profile.matrix_lanes
             groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
             when = 0 if tile is TILES[-1] else at_most(ENOUGH_GROUPS, groups)
             if threads > profile.invocations or tile.nbytes(profile.matrix_size) > profile.workgroup_bytes:
@@ -84,7 +86,7 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     yield kernel.launch(
         "matmul/tensor_cores",
-        threads=tile.teams_m * tile.teams_n * profile.matrix_lanes,
+        threads=tile.subgroups_m * tile.subgroups_n * profile.matrix_lanes,
         groups=product.batch * tiles_m * tiles_n,
         flops=product.flops,
         enables=subgroup_matrices.ENABLES,
@@ -93,8 +95,8 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         tile_m=tile.m,
         tile_n=tile.n,
         step=tile.step,
-        teams_m=tile.teams_m,
-        teams_n=tile.teams_n,
+        subgroups_m=tile.subgroups_m,
+        subgroups_n=tile.subgroups_n,
         tiles_m=tiles_m,
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),

@@ -1,11 +1,11 @@
 $ from "subgroup_matrices.wgsl" import aliases, load, save
-// A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time, by {{ teams_m }} x {{ teams_n }} subgroups.
+// A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time, by {{ subgroups_m }} x {{ subgroups_n }} subgroups.
 // Operands are fetched one step ahead and staged as f16, a band for each row or column of subgroups, in
 // lines padded by one vec4 so that they spread over the banks.
 {{ aliases(size) }}
 $ include "matmul/gate.wgsl"
-$ set band_a = tile_m // teams_m
-$ set band_b = tile_n // teams_n
+$ set band_a = tile_m // subgroups_m
+$ set band_b = tile_n // subgroups_n
 $ set down = band_a // size
 $ set across = band_b // size
 $ set columns = band_b // halves
@@ -14,9 +14,9 @@ $ set width_b = (step if b_along_k else band_b) // 8
 $ set runs_a = tile_m * step // 8 // threads
 $ set runs_b = tile_n * step // (32 if format else 8) // threads
 $ set spill = size * 2 // 4 + 1
-var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ teams_m }}>;
-var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ teams_n }}>;
-var<workgroup> spilled: array<array<vec4f, {{ size * spill }}>, {{ teams_m * teams_n }}>;
+var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ subgroups_m }}>;
+var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ subgroups_n }}>;
+var<workgroup> spilled: array<array<vec4f, {{ size * spill }}>, {{ subgroups_m * subgroups_n }}>;
 
 // Where the i-th piece of a step lies, when a band has `lines` lines of `pieces` each.
 struct Place { band: i32, line: i32, piece: i32 }
@@ -47,7 +47,7 @@ $ if format
 $ set name = format.name
 fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> {{ name }}_block {
   let at = {{ place_b }};
-  let row = (tile.x * {{ teams_n }} + at.band) * {{ columns }} + at.line % {{ columns }};
+  let row = (tile.x * {{ subgroups_n }} + at.band) * {{ columns }} + at.line % {{ columns }};
   return load_b(at.line / {{ columns }}, row, done * {{ step // 32 }} + at.piece);
 }
 
@@ -68,7 +68,7 @@ $ endfor
 $ else
 fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> vec4u {
   let at = {{ place_b }};
-  let first = (tile.x * {{ teams_n }} + at.band) * {{ columns }};
+  let first = (tile.x * {{ subgroups_n }} + at.band) * {{ columns }};
 $ if b_along_k
   return load_b(batch + at.line / {{ columns }}, first + at.line % {{ columns }}, done * {{ width_b }} + at.piece);
 $ else
@@ -91,9 +91,9 @@ $ set offset = row * (width + 1) + k // 8 if along_k else k * (width + 1) + row 
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
-  let team = thread / {{ lanes }};
-  let team_m = team / {{ teams_n }};
-  let team_n = team % {{ teams_n }};
+  let subgroup = thread / {{ lanes }};
+  let subgroup_m = subgroup / {{ subgroups_n }};
+  let subgroup_n = subgroup % {{ subgroups_n }};
 $ for i in range(down)
 $ for j in range(across)
   var sum{{ i }}_{{ j }} = Result();
@@ -124,10 +124,10 @@ $ endfor
 $ for k in range(0, step, size)
     {
 $ for i in range(down)
-      let a{{ i }} = {{ operand("Left", "staged_a[team_m]", width_a, a_along_k, i * size, k) }};
+      let a{{ i }} = {{ operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, k) }};
 $ endfor
 $ for j in range(across)
-      let b{{ j }} = {{ operand("Right", "staged_b[team_n]", width_b, b_along_k, j % halves * columns + j // halves * size, k) }};
+      let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, k) }};
 $ for i in range(down)
       sum{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
 $ endfor
@@ -141,18 +141,18 @@ $ endfor
 $ set quads = size * 2 // halves // 4
 $ for i in range(down)
 $ for j in range(0, across, 2)
-  {{ save("spilled[team]", 0, spill, "sum%d_%d" % (i, j)) }}
-  {{ save("spilled[team]", size // 4, spill, "sum%d_%d" % (i, j + 1)) }}
+  {{ save("spilled[subgroup]", 0, spill, "sum%d_%d" % (i, j)) }}
+  {{ save("spilled[subgroup]", size // 4, spill, "sum%d_%d" % (i, j + 1)) }}
   workgroupBarrier();
 $ for r in range(0, size * quads, lanes)
   {
     let at = place(thread % {{ lanes }} + {{ r }}, {{ size }}, {{ quads }});
-    let row = tile.y * {{ tile_m }} + team_m * {{ band_a }} + {{ i * size }} + at.line;
-    let quad = (tile.x * {{ teams_n }} + team_n) * {{ columns // 4 }} + {{ j // halves * size // 4 }} + at.piece;
+    let row = tile.y * {{ tile_m }} + subgroup_m * {{ band_a }} + {{ i * size }} + at.line;
+    let quad = (tile.x * {{ subgroups_n }} + subgroup_n) * {{ columns // 4 }} + {{ j // halves * size // 4 }} + at.piece;
     let cell = at.line * {{ spill }} + at.piece;
     let factor = {{ "load_factor(row)" if scaled else "1.0" }};
-    let y = spilled[team][cell] * factor;
-    store(batch, row, quad, {{ "gate4(y) * spilled[team][cell + %d] * factor" % quads if halves == 2 else "y" }});
+    let y = spilled[subgroup][cell] * factor;
+    store(batch, row, quad, {{ "gate4(y) * spilled[subgroup][cell + %d] * factor" % quads if halves == 2 else "y" }});
   }
 $ endfor
   workgroupBarrier();

@@ -3,6 +3,9 @@ $ from "lanes.wgsl" import across
 // and their total weight relative to the best. All four are finite, whatever the scores are.
 const LOWEST = -1e30;
 var<workgroup> leaders: array<vec4f, {{ threads }}>;
+$ if surveys
+var<private> row_temperature: f32;
+$ endif
 
 fn no_leader() -> vec4f { return vec4f(-0x1.fffffep+127f, {{ count }}.0, -LOWEST, 0.0); }
 
@@ -20,7 +23,7 @@ fn combine(a: vec4f, b: vec4f) -> vec4f {
   let best = select(a, b, second);
 $ if surveys
   let other = select(b, a, second);
-  let weight = exp(max((max(other.x, LOWEST) - max(best.x, LOWEST)) / temperature(), -80.0));
+  let weight = exp(max((max(other.x, LOWEST) - max(best.x, LOWEST)) / row_temperature, -80.0));
   return vec4f(best.xy, min(a.z, b.z), best.w + other.w * weight);
 $ else
   return best;

@@ -18,26 +18,26 @@ struct Cut {
   wanted: u32,      // and how much of that bin it keeps.
 }
 
-fn cuts_by_count() -> bool { return top_k() > 0.0 && top_k() < {{ count }}.0; }
+fn cuts_by_count(row: i32) -> bool { return top_k(row) > 0.0 && top_k(row) < {{ count }}.0; }
 
-fn cuts_by_weight() -> bool { return top_p() < 1.0; }
+fn cuts_by_weight(row: i32) -> bool { return top_p(row) < 1.0; }
 
 $ if stage > 0
 var<workgroup> tally: array<u32, BINS>;
 var<workgroup> subtotals: array<u32, 32>;
 
 // Fetches the last stage's histogram, and gives its total.
-fn fetch_tally(thread: i32) -> u32 {
-  for (var i = thread; i < {{ bins }}; i += {{ threads }}) { tally[i] = atomicLoad(&{{ tallies }}[{{ previous }} + i]); }
+fn fetch_tally(row: i32, thread: i32) -> u32 {
+  for (var i = thread; i < {{ bins }}; i += {{ threads }}) { tally[i] = atomicLoad(&{{ tallies }}[row * {{ histograms * tally_words }} + {{ previous }} + i]); }
   workgroupBarrier();
-  for (var row = thread; row < 32; row += {{ threads }}) {
+  for (var line = thread; line < 32; line += {{ threads }}) {
     var subtotal = 0u;
-    for (var i = 0; i < 32; i++) { subtotal += tally[row * 32 + ((row + i) & 31)]; }
-    subtotals[row] = subtotal;
+    for (var i = 0; i < 32; i++) { subtotal += tally[line * 32 + ((line + i) & 31)]; }
+    subtotals[line] = subtotal;
   }
   workgroupBarrier();
   var total = 0u;
-  for (var row = 0; row < 32; row++) { total += subtotals[row]; }
+  for (var line = 0; line < 32; line++) { total += subtotals[line]; }
   return total;
 }
 
@@ -60,14 +60,14 @@ $ endfor
 }
 $ endif
 
-fn advance_cut(thread: i32) -> Cut {
+fn advance_cut(row: i32, thread: i32) -> Cut {
   var cut = Cut(LAST_KEY, 0u, 0u);
 $ if stage > 0
-  cut = Cut({% for word in range(3) %}atomicLoad(&{{ tallies }}[{{ previous + bins + word }}]), {% endfor %});
-  if ({{ "cuts_by_count" if stage <= 2 else "cuts_by_weight" }}()) {
-    let total = fetch_tally(thread);
+  cut = Cut({% for word in range(3) %}atomicLoad(&{{ tallies }}[row * {{ histograms * tally_words }} + {{ previous + bins + word }}]), {% endfor %});
+  if ({{ "cuts_by_count" if stage <= 2 else "cuts_by_weight" }}(row)) {
+    let total = fetch_tally(row, thread);
 $ if stage % 2
-    let found = find_bin({{ "u32(top_k())" if stage == 1 else "clamp(u32(ceil(top_p() * f32(total))), 1u, total)" }});
+    let found = find_bin({{ "u32(top_k(row))" if stage == 1 else "clamp(u32(ceil(top_p(row) * f32(total))), 1u, total)" }});
     cut = Cut(cut.last_key, found.x, found.y);
 $ else
     cut.last_key = min(cut.last_key, cut.coarse_bin * BINS + find_bin(cut.wanted).x);
@@ -77,8 +77,8 @@ $ endif
   return cut;
 }
 
-fn key_of(drop: f32, survey: vec4f) -> u32 {
-  let span = clamp(survey.x - survey.z, 1e-20, REACH * temperature());
+fn key_of(row: i32, drop: f32, survey: vec4f) -> u32 {
+  let span = clamp(survey.x - survey.z, 1e-20, REACH * temperature(row));
   return u32(min(drop, span) * (f32(LAST_KEY) / span));
 }
 
@@ -89,9 +89,9 @@ fn scramble(given: u32) -> u32 {
   return bits ^ (bits >> 16u);
 }
 
-fn noise_keys() -> vec2u {
-  let seeds = vec2u(scramble(u32(first_seed())), scramble(u32(second_seed())));
-  let counters = seeds.yx ^ (u32(counter()) + vec2u(0u, 0x80000000u));
+fn noise_keys(row: i32) -> vec2u {
+  let seeds = vec2u(scramble(u32(first_seed(row))), scramble(u32(second_seed(row))));
+  let counters = seeds.yx ^ (u32(position(row)) + vec2u(0u, 0x80000000u));
   return vec2u(scramble(seeds.x + scramble(counters.x)), scramble(seeds.y + scramble(counters.y)));
 }
 
@@ -104,47 +104,51 @@ fn gumbel(place: i32, keys: vec2u) -> f32 {
 }
 
 fn run(group: i32, thread: i32) {
-  let cut = advance_cut(thread);
-  let survey = load_survey(0, 0);
-  let keys = noise_keys();
+  let row = group / {{ pieces }};
+  let piece = group % {{ pieces }};
+  let cut = advance_cut(row, thread);
+  let survey = load_survey(row, 0, 0);
+  let keys = noise_keys(row);
   var leader = no_leader();
-  for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
-    let drop = survey.x - load_score(i);
-    let nats = min(drop / temperature(), 80.0);
-    if (names_a_token(survey) && key_of(drop, survey) <= cut.last_key && exp(-nats) >= min_p()) {
-      leader = combine(leader, leader_of(gumbel(i, keys) - nats, i));
+  for (var i = piece * {{ piece }} + thread; i < min((piece + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
+    let drop = survey.x - load_score(row, i);
+    let nats = min(drop / temperature(row), 80.0);
+    if (names_a_token(survey) && key_of(row, drop, survey) <= cut.last_key && exp(-nats) >= min_p(row)) {
+      leader = combine(leader, leader_of(noise(row) * gumbel(i, keys) - nats, i));
     }
   }
   leader = across_workgroup(leader, thread);
-  if (thread == 0) { store_leader(group, 0, leader); }
+  if (thread == 0) { store_leader(row, piece, 0, leader); }
 }
 $ else
 var<workgroup> histogram: array<atomic<u32>, BINS>;
 
 fn run(group: i32, thread: i32) {
-  let cut = advance_cut(thread);
-  if (group == 0 && thread == 0) {
+  let row = group / {{ pieces }};
+  let piece = group % {{ pieces }};
+  let cut = advance_cut(row, thread);
+  if (piece == 0 && thread == 0) {
 $ for field in ("last_key", "coarse_bin", "wanted")
-    atomicStore(&{{ tallies }}[{{ own + bins + loop.index0 }}], cut.{{ field }});
+    atomicStore(&{{ tallies }}[row * {{ histograms * tally_words }} + {{ own + bins + loop.index0 }}], cut.{{ field }});
 $ endfor
   }
-  if (!{{ "cuts_by_count" if stage < 2 else "cuts_by_weight" }}()) { return; }
+  if (!{{ "cuts_by_count" if stage < 2 else "cuts_by_weight" }}(row)) { return; }
   for (var i = thread; i < {{ bins }}; i += {{ threads }}) { atomicStore(&histogram[i], 0u); }
   workgroupBarrier();
-  let survey = load_survey(0, 0);
-  for (var i = group * {{ piece }} + thread; i < min((group + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
-    let drop = survey.x - load_score(i);
-    let key = key_of(drop, survey);
+  let survey = load_survey(row, 0, 0);
+  for (var i = piece * {{ piece }} + thread; i < min((piece + 1) * {{ piece }}, {{ count }}); i += {{ threads }}) {
+    let drop = survey.x - load_score(row, i);
+    let key = key_of(row, drop, survey);
     // Probabilities count in units of 2^-31. What is beyond reach would only crowd the last bin.
-    let weight = {{ "1u" if stage < 2 else "u32(exp(-min(drop / temperature(), 80.0)) * (2147483648.0 / survey.w) + 0.5)" }};
-    if (drop < REACH * temperature() && key <= cut.last_key{{ " && key / BINS == cut.coarse_bin" if stage % 2 }}) {
+    let weight = {{ "1u" if stage < 2 else "u32(exp(-min(drop / temperature(row), 80.0)) * (2147483648.0 / survey.w) + 0.5)" }};
+    if (drop < REACH * temperature(row) && key <= cut.last_key{{ " && key / BINS == cut.coarse_bin" if stage % 2 }}) {
       atomicAdd(&histogram[key {{ "%" if stage % 2 else "/" }} BINS], weight);
     }
   }
   workgroupBarrier();
   for (var i = thread; i < {{ bins }}; i += {{ threads }}) {
     let held = atomicLoad(&histogram[i]);
-    if (held > 0u) { atomicAdd(&{{ tallies }}[{{ own }} + i], held); }
+    if (held > 0u) { atomicAdd(&{{ tallies }}[row * {{ histograms * tally_words }} + {{ own }} + i], held); }
   }
 }
 $ endif

@@ -18,6 +18,7 @@ import { TextStream } from "./text.js";
  * @property {number | null} max_tokens
  * @property {number[]} stop_ids
  * @property {string[]} stop_strings
+ * @property {import("./decoder.js").Contract} decoder
  */
 
 /**
@@ -41,7 +42,7 @@ export class Assistant {
   /** @param {import("./rushlight.js").Program} program @param {Settings} settings @param {object} tokenizer */
   constructor(program, settings, tokenizer) {
     this.settings = settings;
-    this.#decoder = new Decoder(program);
+    this.#decoder = new Decoder(program, settings.decoder);
     this.#template = settings.template === null ? null : new Template(settings.template);
     this.#tokenizer = new Tokenizer(tokenizer, { clean_up_tokenization_spaces: false });
   }

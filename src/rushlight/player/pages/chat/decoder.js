@@ -1,35 +1,50 @@
 // From tokens to tokens: chunked prefill, decode steps submitted ahead of the page, and reuse of the KV cache.
-// `llm/decoder.py` describes the method that this calls.
+// It runs one sequence, so each token's slot is its position. `core/batch.py` describes the tensors of a step.
 
 /** @import { Input, Program, Tensor } from "./rushlight.js" */
 
 /**
- * @typedef {object} Sampling
- * @property {boolean} is_greedy
- * @property {number} repetition_penalty
- * @property {number} temperature
- * @property {number} top_k
- * @property {number} top_p
- * @property {number} min_p
+ * What `chat.json` says of the decoder.
+ * @typedef {object} Contract
+ * @property {string} method
+ * @property {string[]} inputs
+ * @property {string[]} outputs
+ * @property {Record<string, string[]>} columns The fields of each input whose rows are records.
+ * @property {number | null} rewind How far the rings of window layers can go back, if there are any.
+ * @property {number} snapshots How many recurrent states there is room for.
  */
 
-const IN = { tokens: 0, settings: 2, seen: 3 };
-// Each is followed by the tokens seen so far, with it among them.
-const OUT = { greedy: 1, sampled: 3 };
+/** @typedef {Record<string, number>} Sampling A row of `settings`, by its fields. */
+
 // A browser takes longer to hand back a token than a GPU takes to choose one.
 const STEPS_IN_FLIGHT = 4;
+// Chat templates often reword the last few tokens of a prompt when they add the next turn.
+const CHECKPOINT_MARGIN = 8;
+// As a token, this stands for the one that the last step sampled.
+const PREVIOUS = -1;
 
 export class Decoder {
+  #contract;
   #method;
   #depth;
+  #hasPages = false;
   /** The tokens that are known to be in the cache. Steps run ahead are not counted. @type {number[]} */
   #cached = [];
+  /** No ring has been written beyond this position. */
+  #written = 0;
+  /** The position that each recurrent state was left at. 0 is none. */
+  #snapshots;
+  /** The position whose snapshot is kept while the generation goes on. */
+  #checkpoint = 0;
 
-  /** @param {Program} program */
-  constructor(program) {
-    this.#method = program.loadMethod("forward");
+  /** @param {Program} program @param {Contract} contract */
+  constructor(program, contract) {
+    this.#contract = contract;
+    this.#method = program.loadMethod(contract.method);
+    this.#snapshots = Array.from({ length: contract.snapshots }, () => 0);
     // A CPU would spend the page's own cores on steps that may never be wanted.
     this.#depth = program.profile === "software" ? 1 : STEPS_IN_FLIGHT;
+    if (contract.snapshots) this.#depth = Math.min(this.#depth, contract.snapshots - 1);
   }
 
   /**
@@ -49,7 +64,7 @@ export class Decoder {
         this.#cached = [];
         throw new Error("the model's scores are not numbers; bundle it with f32 weights and an f32 cache");
       }
-      this.#cached = this.#cached.concat(given);
+      this.#cached.push(...given);
       given = [token];
       yield token;
     }
@@ -57,16 +72,30 @@ export class Decoder {
 
   /** Caches all of the prompt but its last chunk, and gives where that starts. @param {number[]} prompt @param {AbortSignal} [signal] */
   async #prefill(prompt, signal) {
-    const chunk = this.#method.inputs[IN.tokens].largest[1];
-    let start = 0;
-    while (start < prompt.length - 1 && prompt[start] === this.#cached[start]) start++;
-    this.#cached.length = start;
-    for (; prompt.length - start > chunk && !signal?.aborted; start += chunk) {
-      const tokens = prompt.slice(start, start + chunk);
-      const inputs = [row(tokens), position(start), this.#unchanged(IN.settings), this.#unchanged(IN.seen)];
-      await this.#method.execute(inputs, { outputs: [] });
-      this.#cached = this.#cached.concat(tokens);
+    const chunk = this.#largest("tokens").at(-1) ?? 1;
+    let start = this.#rewind(prompt);
+    while (!signal?.aborted) {
+      const stop = Math.min(start + chunk, start < this.#checkpoint ? this.#checkpoint : prompt.length);
+      if (stop === prompt.length) break;
+      const tokens = prompt.slice(start, stop);
+      await this.#method.execute(this.#inputs(tokens, start, {}, {}), { outputs: [] });
+      this.#cached.push(...tokens);
+      start = stop;
     }
+    return start;
+  }
+
+  /** Goes back to the latest position of the prompt at which every kind of state is known. @param {number[]} prompt */
+  #rewind(prompt) {
+    const { rewind, snapshots } = this.#contract;
+    let shared = 0;
+    while (shared < prompt.length - 1 && prompt[shared] === this.#cached[shared]) shared++;
+    let start = snapshots ? Math.max(0, ...this.#snapshots.filter((at) => at <= shared)) : shared;
+    if (rewind !== null && this.#written - start > rewind) start = 0;
+    if (!start) this.#written = 0;
+    this.#cached.length = start;
+    this.#snapshots = this.#snapshots.map((at) => (at <= start ? at : 0));
+    this.#checkpoint = snapshots ? Math.max(start, prompt.length - CHECKPOINT_MARGIN) : 0;
     return start;
   }
 
@@ -75,52 +104,83 @@ export class Decoder {
    * @param {number[]} prompt @param {number} start @param {number} count @param {Sampling} sampling
    */
   *#steps(prompt, start, count, sampling) {
-    const choice = sampling.is_greedy ? OUT.greedy : OUT.sampled;
+    const { inputs, outputs } = this.#contract;
+    const sampled = outputs.indexOf("tokens");
     /** @type {[number, number][]} */
-    const feed = [[choice, IN.tokens]];
-    const seen = this.#unchanged(IN.seen);
+    const feed = [[sampled, inputs.indexOf("previous")]];
+    /** @type {Record<string, Input>} */
+    const first = {};
     if (sampling.repetition_penalty !== 1) {
-      feed.push([choice + 1, IN.seen]);
-      const marks = new Uint8Array(seen.shape[0]);
-      for (const token of prompt) marks[token] = 1;
-      seen.data = marks;
+      feed.push([outputs.indexOf("history"), inputs.indexOf("history")]);
+      const shape = this.#largest("history");
+      const data = new Uint8Array(shape[1]);
+      for (const token of prompt) data[token] = 1;
+      first.history = { data, shape };
     }
+    const seed = () => Math.floor(Math.random() * 2 ** 24);
+    const settings = { ...sampling, first_seed: seed(), second_seed: seed() };
     for (let step = 0; step < count; step++) {
-      /** @type {Input[]} */
-      const inputs = step
-        ? [
-            { data: "fed", shape: [1, 1] },
-            position(prompt.length + step - 1),
-            settings(sampling),
-            this.#unchanged(IN.seen),
-          ]
-        : [row(prompt.slice(start)), position(start), settings(sampling), seen];
+      const given = step
+        ? this.#inputs([PREVIOUS], prompt.length + step - 1, settings, {})
+        : this.#inputs(prompt.slice(start), start, settings, first);
       const token = this.#method
-        .execute(inputs, { outputs: [choice], feed })
-        .then((outputs) => Number(/** @type {Tensor} */ (outputs[choice]).data[0]));
+        .execute(given, { outputs: [sampled], feed })
+        .then((results) => Number(/** @type {Tensor} */ (results[sampled]).data[0]));
       token.catch(() => {}); // Nobody may want this step's result, so nor its faults.
       yield token;
     }
   }
 
-  /** @param {number} input @returns {Input} */
-  #unchanged(input) {
-    return { data: "fed", shape: this.#method.inputs[input].largest };
+  /**
+   * A step's inputs, in the method's order. Those that nothing gives stay as they are on the GPU.
+   * @param {number[]} tokens @param {number} start @param {Sampling} sampling @param {Record<string, Input>} others
+   * @returns {Input[]}
+   */
+  #inputs(tokens, start, sampling, others) {
+    const { length } = tokens;
+    const stop = start + length;
+    const places = tokens.map((_, i) => ({ position: start + i, slot: start + i }));
+    const segment = { length, position: start, ...this.#advance(start, stop) };
+    /** @type {Record<string, Input>} */
+    const given = {
+      tokens: { data: tokens, shape: [...this.#largest("tokens").slice(0, -1), length] },
+      position: { data: [start], shape: [1] },
+      places: this.#records("places", places),
+      segments: this.#records("segments", [segment]),
+      rows: { data: [length - 1], shape: [1] },
+      longest: { data: [stop], shape: [1] },
+      settings: this.#records("settings", [{ ...sampling, position: stop }]),
+      draws: { data: [sampling.noise ?? 0], shape: [1] },
+      ...others,
+    };
+    if (!this.#hasPages && this.#contract.inputs.includes("pages")) {
+      const shape = this.#largest("pages");
+      given.pages = { data: Array.from({ length: shape[1] }, (_, slot) => slot), shape };
+      this.#hasPages = true;
+    }
+    return this.#contract.inputs.map((name) => given[name] ?? { data: "fed", shape: this.#largest(name) });
   }
-}
 
-/** @param {number[]} tokens */
-function row(tokens) {
-  return { data: tokens, shape: [1, tokens.length] };
-}
+  /** Notes a step's work, and gives the snapshots that it reads and writes. @param {number} start @param {number} stop */
+  #advance(start, stop) {
+    const snapshots = this.#snapshots;
+    this.#written = Math.max(this.#written, stop);
+    const state_in = start ? snapshots.indexOf(start) : -1;
+    const spare = snapshots.filter((at) => !at || (at !== start && at !== this.#checkpoint));
+    const state_out = snapshots.indexOf(Math.min(...spare));
+    if (state_out >= 0) snapshots[state_out] = stop;
+    return { state_in, state_out };
+  }
 
-/** @param {number} start */
-function position(start) {
-  return { data: [start], shape: [1] };
-}
+  /** A field that a record lacks is 0. @param {string} name @param {Record<string, number>[]} records */
+  #records(name, records) {
+    const fields = this.#contract.columns[name];
+    const data = records.flatMap((record) => fields.map((field) => record[field] ?? 0));
+    return { data, shape: [records.length, fields.length] };
+  }
 
-/** @param {Sampling} sampling */
-function settings({ repetition_penalty, temperature, top_k, top_p, min_p }) {
-  const bits = () => Math.floor(Math.random() * 2 ** 24);
-  return { data: [repetition_penalty, temperature, top_k, top_p, min_p, bits(), bits()], shape: [7] };
+  /** @param {string} name */
+  #largest(name) {
+    return this.#method.inputs[this.#contract.inputs.indexOf(name)].largest;
+  }
 }

@@ -1,4 +1,4 @@
-"""Weight matrices as passes handle them: dense or quantised constants, stacked or cut without being read."""
+"""Weight matrices for layers and passes: dense or quantised constants, stacked or cut without a read."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType, promote
 from rushlight.core.errors import UnsupportedError
+from rushlight.core.parts import PartReader
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant
 from rushlight.ir.matmul import Dequantize
@@ -31,10 +32,12 @@ def rows_that_fit(weight: Value, binding_bytes: int) -> int:
     return min(by_size, _MOST_ELEMENTS // expr.upper(expr.product(weight.shape[1:])))
 
 
-def can_stack(weights: Sequence[Value], binding_bytes: int) -> bool:
-    def form(x: Value) -> object:
-        return (x.op, x.inputs[0].dtype, x.shape[1:]) if x.inputs else (x.dtype, x.shape[1:])
+def form(x: Value) -> object:
+    """What weights must have in common to be stacked."""
+    return (x.op, x.inputs[0].dtype, x.shape[1:]) if x.inputs else (x.dtype, x.shape[1:])
 
+
+def can_stack(weights: Sequence[Value], binding_bytes: int) -> bool:
     if not all(is_weight(x) and form(x) == form(weights[0]) for x in weights):
         return False
     return sum(expr.upper(x.shape[0]) for x in weights) <= min(
@@ -64,9 +67,11 @@ def rows(weight: Value, start: int, stop: int) -> Value:
         return weight.op(*(rows(part, start, stop) for part in weight.inputs))
     whole = _constant(weight)
 
-    def read() -> Array:
+    def cut() -> Array:
         return whole.read().reshape(whole.shape[0], -1)[start:stop]
 
+    is_part = isinstance(whole.read, PartReader) and whole.read.part.shape == whole.shape
+    read = whole.read.rows(start, stop) if isinstance(whole.read, PartReader) and is_part else cut
     return Constant(f"{whole}[{start}:{stop}]", (stop - start, *whole.shape[1:]), whole.dtype, read)()
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rushlight.checkpoints.tensors import HEAD, Form, Shape, Tensors, chosen_form, fitting_form
 from rushlight.core.dtypes import Array, DType, pack_int4
-from rushlight.frontends.hf.weights import GROUP, Part
+from rushlight.core.parts import Part
+from rushlight.quant import BLOCK
 
 LLAMA_3_2_1B: dict[str, Any] = {
     "model_type": "llama",
@@ -31,6 +33,15 @@ LLAMA_3_2_1B: dict[str, Any] = {
         "original_max_position_embeddings": 8192,
     },
     "tie_word_embeddings": True,
+}
+
+LLAMA_3_1_8B: dict[str, Any] = LLAMA_3_2_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "head_dim": 128,
+    "rope_scaling": LLAMA_3_2_1B["rope_scaling"] | {"factor": 8.0},
+    "tie_word_embeddings": False,
 }
 
 QWEN3_0_6B: dict[str, Any] = {
@@ -61,6 +72,7 @@ _TINY: dict[str, Any] = {
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": LLAMA_3_2_1B,
+    "llama-3.1-8b": LLAMA_3_1_8B,
     "qwen3-0.6b": QWEN3_0_6B,
     "tiny-llama": LLAMA_3_2_1B | _TINY,
     "tiny-qwen3": QWEN3_0_6B | _TINY,
@@ -70,27 +82,33 @@ SHAPES: dict[str, dict[str, Any]] = {
 _POOL = 1_000_003
 
 
-class RandomWeights:
+class RandomTensors(Tensors):
     """Cuts every tensor from one pool of noise, scaled so that activations stay near unit variance."""
 
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
+    def __init__(self, weights: str) -> None:
+        self._form = chosen_form(weights, 0)
         self._noise = np.random.default_rng(0).uniform(-1, 1, 2 * _POOL).astype(np.float32)
         self._codes = {
             DType.I4: pack_int4(np.rint(self._noise * 7).astype(np.int8)),
             DType.I8: np.rint(self._noise[:_POOL] * 127).astype(np.int8),
         }
 
+    def __contains__(self, name: str) -> bool:
+        return name != HEAD
+
+    def form(self, name: str, shape: Shape, *, is_matrix: bool) -> Form:
+        return fitting_form(self._form, shape, is_matrix=is_matrix)
+
     def read(self, part: Part) -> Array:
-        count, noise = math.prod(part.shape), self._noise[:_POOL]
+        width, noise = part.columns, self._noise[:_POOL]
         if part.role == "codes":
-            pool, count = self._codes[part.dtype], count * part.dtype.bits // 8
+            pool, width = self._codes[part.dtype], width * part.dtype.bits // 8
         elif part.role == "scales":
-            largest_code = 2 ** (self._dtype.bits - 1) - 1
-            largest_weight = math.sqrt(3 / (part.shape[1] * GROUP))
-            pool = ((1 + noise / 4) * largest_weight / largest_code).astype(np.float16)
-        elif len(part.shape) == 1:
+            largest_weight = math.sqrt(3 / (part.columns * BLOCK))
+            pool = ((1 + noise / 4) * largest_weight / (2 ** (self._form.bits - 1) - 1)).astype(np.float16)
+        elif part.stop == 1:
             pool = 1 + noise / 4
         else:
-            pool = (noise * math.sqrt(3 / part.shape[1])).astype(part.dtype.numpy)
-        return np.resize(np.roll(pool, zlib.crc32(part.key.encode())), count)
+            pool = (noise * math.sqrt(3 / part.columns)).astype(part.dtype.numpy)
+        rolled = np.roll(pool, zlib.crc32(part.key.encode()) - part.start * width)
+        return np.resize(rolled, part.shape[0] * width)

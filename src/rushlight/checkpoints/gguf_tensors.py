@@ -1,0 +1,127 @@
+"""A GGUF model's tensors under their names in a Transformers checkpoint, repacked as they are uploaded."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.checkpoints.cache import cached
+from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.gguf_files import Gguf
+from rushlight.checkpoints.tensors import THREADS, Form, Shape, Tensors, parts_of, row_ranges
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.core.parts import Part
+from rushlight.core.workers import Workers
+from rushlight.formats.gguf import GgufTensor
+from rushlight.quant import GGUF_FORMATS, WeightFormat
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_FORMS: dict[str, Form] = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, **GGUF_FORMATS}
+_BYTES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that the converter did more to than rename."""
+
+    name: str
+    order: Callable[[int], Array] | None = None
+    """Given the count of rows: for each of the checkpoint's, which of the file's it is."""
+
+
+GgufNames = Mapping[str, str | Stored]
+"""From the checkpoint's modules to the file's, without `.weight` or `.bias`. `{}` is a layer's number."""
+
+
+def interleaved(name: str, heads: int) -> Stored:
+    """Queries or keys whose rows are ordered for a rope that pairs neighbours."""
+    return Stored(name, lambda rows: np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1))
+
+
+class GgufTensors(Tensors):
+    def __init__(self, gguf: Gguf, names: GgufNames) -> None:
+        self._gguf = gguf
+        self._names = {
+            ours: Stored(theirs) if isinstance(theirs, str) else theirs for ours, theirs in names.items()
+        }
+        if others := sorted({tensor.type for tensor in gguf.tensors.values()} - _FORMS.keys()):
+            raise UnsupportedError(
+                f"it holds tensors of type {', '.join(others)}; "
+                f"use a quantisation made of {', '.join(_FORMS)}"
+            )
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored(name).name in self._gguf.tensors
+
+    def form(self, name: str, shape: Shape, *, is_matrix: bool) -> Form:
+        stored = self._stored(name)
+        if (tensor := self._gguf.tensors.get(stored.name)) is None:
+            raise FormatError(f"it lacks {stored.name}, which its metadata calls for")
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+            raise FormatError(
+                f"{tensor.name} has shape {list(tensor.shape)}, but its metadata implies {list(shape)}"
+            )
+        return _FORMS[tensor.type] if is_matrix and tensor.shape[-1:] == shape[-1:] else DType.F32
+
+    def unused(self, used: Collection[str]) -> list[str]:
+        read = {ROPE_DIVISORS, *(self._stored(name).name for name in used)}
+        return [name for name in self._gguf.tensors if name not in read]
+
+    def cache_entry(self) -> CacheFile:
+        """It is empty, since repacking is about as quick as reading a copy would be."""
+        return cached(self._gguf.identity, "gguf", ascii(self._gguf.stamps), list)
+
+    def read(self, part: Part) -> Array:
+        stored = self._stored(part.tensor)
+        tensor = self._gguf.tensors[stored.name]
+        form = _FORMS[tensor.type]
+        if part.role == "values":
+            values = tensor.data.view(part.dtype.numpy) if form is part.dtype else floats(tensor)
+            if stored.order:
+                values = values.reshape(tensor.shape[0], -1)[stored.order(tensor.shape[0])]
+            return values.reshape(-1, part.columns)[part.start : part.stop]
+        assert isinstance(form, WeightFormat)
+        return _repacked(tensor, stored, part)
+
+    def _stored(self, name: str) -> Stored:
+        """A name that the family does not list is looked up as it is."""
+        numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
+        module, dot, parameter = pattern.rpartition(".")
+        if found := self._names.get(pattern):
+            return Stored(found.name.format(*numbers), found.order)
+        found = self._names.get(module, Stored(module))
+        return Stored(found.name.format(*numbers) + dot + parameter, found.order)
+
+
+def floats(tensor: GgufTensor) -> Array:
+    """A small tensor, decoded on the host."""
+    if (form := _FORMS.get(tensor.type)) is None:
+        raise UnsupportedError(f"{tensor.name} is of type {tensor.type}, which is not implemented")
+    if isinstance(form, DType):
+        return tensor.data.view(form.numpy).astype(np.float32)
+    parts = parts_of(tensor.name, tensor.shape, form)
+    return form.dequantize(*(_repacked(tensor, Stored(tensor.name), part) for part in parts))
+
+
+def _repacked(tensor: GgufTensor, stored: Stored, part: Part) -> Array:
+    weight_format = GGUF_FORMATS[tensor.type]
+    repack = next(plane.repack for plane in weight_format.planes if plane.name == part.role)
+    data = tensor.data.reshape(math.prod(tensor.shape[:-1]), -1)
+    order = stored.order(len(data)) if stored.order else None
+    plane = np.empty(part.shape, part.dtype.numpy)
+
+    def fill(rows: slice) -> None:
+        assert repack is not None and weight_format.record is not None
+        items = repack(data[rows if order is None else order[rows]].reshape(-1).view(weight_format.record))
+        plane[rows.start - part.start : rows.stop - part.start].reshape(items.shape)[...] = items
+
+    ranges = row_ranges(part, _BYTES_AT_ONCE // data.shape[1])
+    with Workers(THREADS, "repack") as pool:
+        list((pool.map if len(ranges) > 1 else map)(fill, ranges))
+    return plane

@@ -1,0 +1,134 @@
+"""A safetensors checkpoint's tensors: floats that are read on upload, or quantised once and cached."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from rushlight.checkpoints.cache import cached
+from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.repository import HubRepository, Repository
+from rushlight.checkpoints.shards import Shards, find_shards
+from rushlight.checkpoints.tensors import (
+    EMBEDDING,
+    HEAD,
+    THREADS,
+    Form,
+    Shape,
+    Tensors,
+    chosen_form,
+    fitting_form,
+    parts_of,
+    row_ranges,
+)
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import FormatError
+from rushlight.core.parts import Part
+from rushlight.core.progress import progress
+from rushlight.core.workers import Workers
+from rushlight.quant import WeightFormat, grouped
+
+# Small enough to stay in cache, and large enough that threads seldom queue for the interpreter.
+_ELEMENTS_AT_ONCE = 1 << 18
+
+
+class SafetensorsTensors(Tensors):
+    """`tied` says that the head is the embedding, and `ignored` matches the tensors that no model reads."""
+
+    def __init__(self, repository: Repository, weights: str | None, *, tied: bool, ignored: str) -> None:
+        self._shards = shards = Shards(find_shards(repository))
+        if tied and EMBEDDING not in shards and HEAD in shards:  # Tools that drop a second name keep either.
+            shards.rename(HEAD, EMBEDDING)
+        self._tied = tied
+        self._names = [name for name in shards.names if not re.fullmatch(ignored, name)]
+        sizes = (math.prod(shards.shape(name)) for name in self._names if not tied or name != HEAD)
+        self._form = chosen_form(weights, sum(sizes))
+        is_folder = not isinstance(repository, HubRepository)
+        self._identity = str(Path(repository.name).resolve()) if is_folder else repository.name
+        self._quantized: CacheFile | None = None
+
+    def quantize(self, survey: Callable[[], Mapping[str, Form]]) -> None:
+        """Unless it is cached or not wanted. `survey` gives the tensors that the model reads."""
+        if isinstance(self._form, WeightFormat):
+            fingerprint = hashlib.sha256(ascii((grouped.METHOD, self._tied, self._shards.stamps)).encode())
+            make = partial(self._quantized_arrays, survey)
+            self._quantized = cached(self._identity, self._form.name, fingerprint.hexdigest(), make)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards and (name != HEAD or self._has_own_head)
+
+    def form(self, name: str, shape: Shape, *, is_matrix: bool) -> Form:
+        self._shards.check(name, shape)
+        return fitting_form(self._form, shape, is_matrix=is_matrix)
+
+    def unused(self, used: Collection[str]) -> list[str]:
+        return [name for name in self._names if name not in used and name != HEAD]
+
+    def cache_entry(self) -> CacheFile | None:
+        return self._quantized
+
+    def read(self, part: Part) -> Array:
+        if self._quantized is None:
+            return self._floats(part)
+        width = part.columns * part.dtype.bits // 8
+        data = self._quantized.read(part.key)[part.start * width : part.stop * width]
+        return data if part.dtype is DType.I4 else data.view(part.dtype.numpy)
+
+    @cached_property
+    def _has_own_head(self) -> bool:
+        """As in Transformers, a head that was saved with values of its own outranks the setting."""
+        shards = self._shards
+        if self._quantized is not None:  # It remembers this comparison, which is slow.
+            return any(f"{HEAD}.{role}" in self._quantized for role in ("codes", "values"))
+        if not self._tied or shards.shape(HEAD) != shards.shape(EMBEDDING):
+            return True
+        ranges = _ranges(*parts_of(HEAD, shards.shape(HEAD), DType.F32))
+        return not all(
+            np.array_equal(shards.read(HEAD, rows), shards.read(EMBEDDING, rows)) for rows in ranges
+        )
+
+    def _floats(self, part: Part) -> Array:
+        values = np.empty(part.shape, part.dtype.numpy)
+        for rows in _ranges(part):
+            filled = values[rows.start - part.start : rows.stop - part.start]
+            with np.errstate(over="ignore"):
+                filled[:] = self._shards.read(part.tensor, rows)
+            _require_finite(filled, part.tensor)
+        return values
+
+    def _quantized_arrays(self, survey: Callable[[], Mapping[str, Form]]) -> Iterator[tuple[str, Array]]:
+        def piece(codes: Part, rows: slice) -> tuple[Array, Array]:
+            return grouped.quantize(self._shards.read(codes.tensor, rows), codes.dtype)
+
+        forms = survey()
+        sizes = {name: math.prod(self._shards.shape(name)) for name in forms}
+        with (
+            progress(f"Quantising to {self._form}", sum(sizes.values())) as advance,
+            Workers(THREADS, "quantize") as pool,
+        ):
+            for name, form in forms.items():
+                first, *scales = parts_of(name, self._shards.shape(name), form)
+                if scales:
+                    pieces = zip(*pool.map(partial(piece, first), _ranges(first)), strict=True)
+                    code_array, scale_array = map(np.concatenate, pieces)
+                    _require_finite(scale_array, name)
+                    yield from ((first.key, code_array), (scales[0].key, scale_array))
+                else:
+                    yield first.key, self._floats(first)
+                advance(sizes[name])
+
+
+def _ranges(part: Part) -> list[slice]:
+    return row_ranges(part, _ELEMENTS_AT_ONCE // part.columns)
+
+
+def _require_finite(array: Array, name: str) -> None:
+    if not np.isfinite(array).all():
+        remedy = ', or one too large for f16; try weights="f32"' if array.dtype == np.float16 else ""
+        raise FormatError(f"{name} holds a NaN or an infinite value{remedy}")

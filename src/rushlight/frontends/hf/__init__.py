@@ -1,1 +1,0 @@
-"""Hugging Face checkpoints of the Llama family, read without torch."""

@@ -1,0 +1,146 @@
+"""Puts a scheduled step on the device, as the tensors that `core.batch` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from rushlight.core.batch import METHOD, OUTPUTS, CacheLayout, Place, Segment
+from rushlight.core.dtypes import Array
+from rushlight.core.progress import progress
+from rushlight.llm.scheduler import Run, Step
+from rushlight.plan.schema import Plan, ReadPieces, Weights
+from rushlight.runtime.calls import Fed
+from rushlight.runtime.executor import Executable, Pending
+from rushlight.runtime.gpu import Gpu
+
+_LOGITS, _TOKENS, _HISTORY = map(OUTPUTS.index, ("logits", "tokens", "history"))
+# Rounding the longest length up lets many steps in a row have the same sizes, which the executor remembers.
+_LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A language model, compiled for one profile."""
+
+    plan: Plan
+    weights: Weights
+    layout: CacheLayout
+    inputs: tuple[str, ...]
+    """The names of its method's inputs, in order."""
+
+
+class Runner:
+    def __init__(self, gpu: Gpu, decoder: Decoder) -> None:
+        self.executable = _load(gpu, decoder)
+        self.layout = decoder.layout
+        self._ports = {name: position for position, name in enumerate(decoder.inputs)}
+        ports = decoder.plan.methods[METHOD].inputs
+        self._unchanged = [Fed(port.largest) for port in ports]
+        self.vocabulary = ports[self._ports["history"]].largest[1]
+        self._sent: dict[str, list[object]] = {}
+        """What some of the inputs hold now, so that they need not be uploaded again."""
+
+    def reset(self) -> None:
+        """After an interruption, at any point."""
+        self._sent.clear()
+        if not self.executable.state_is_whole:
+            self.executable.reset()
+
+    def submit(self, step: Step) -> Pending:
+        for lane, position, slots in step.pages:
+            self._write("pages", lane * self.layout.context + position, slots)
+        for run in step.admitted:
+            if run.sequence.sampling.has_penalty:
+                self._write("history", run.lane.number * self.vocabulary, self._history(run))
+
+        inputs: list[Array | Fed] = list(self._unchanged)
+        for name, given in (self._batch(step) | self._sampling(step)).items():
+            inputs[self._ports[name]] = given
+        sampled = [run.sequence for run, _ in step.sampled]
+        outputs, feed = ([_TOKENS], {_TOKENS: self._ports["previous"]}) if sampled else ([], {})
+        if any(sequence.wants_logits for sequence in sampled):
+            outputs.append(_LOGITS)
+        if any(sequence.sampling.has_penalty for sequence in sampled):
+            feed[_HISTORY] = self._ports["history"]
+        return self.executable.submit(METHOD, inputs, outputs, feed)
+
+    def collect(self, call: Pending) -> tuple[list[int], Array | None]:
+        """The sampled tokens, and their logits if any sequence wants them."""
+        results = call.result()
+        return [] if results[_TOKENS] is None else results[_TOKENS].tolist(), results[_LOGITS]
+
+    def _batch(self, step: Step) -> dict[str, Array | Fed]:
+        segments = step.segments
+        if "position" in self._ports:
+            tokens = self._ints("tokens", [step.tokens])
+            return {"tokens": tokens, "position": np.array([segments[0].position], np.int32)}
+        longest = max(segment.position + segment.length for segment in segments)
+        batch = {
+            "tokens": self._ints("tokens", step.tokens),
+            "places": _places(step),
+            "rows": self._ints(
+                "rows", [segment.first + segment.length - 1 for _, segment in step.sampled] or [0]
+            ),
+            "longest": np.array([-(-longest // _LENGTH_STEP) * _LENGTH_STEP], np.int32),
+        }
+        # When each segment is one token, attention reads only the places.
+        is_read = len(step.tokens) > len(segments) or self.layout.snapshots
+        shape = (len(segments), len(Segment._fields))
+        return batch | {"segments": np.array(segments, np.int32) if is_read else Fed(shape)}
+
+    def _sampling(self, step: Step) -> dict[str, Array | Fed]:
+        rows = [
+            run.sequence.sampling.settings(run.sequence.seeds, segment.position + segment.length)
+            for run, segment in step.sampled
+        ]
+        width = self._unchanged[self._ports["settings"]].shape[1]
+        return {
+            "settings": np.array(rows, np.float32) if rows else Fed((1, width)),
+            "lanes": self._ints("lanes", [segment.lane for _, segment in step.sampled] or [0]),
+            "draws": np.array([any(row.noise for row in rows)], np.int32),
+        }
+
+    def _history(self, run: Run) -> Array:
+        tokens, prompt_length = run.sequence.tokens, run.sequence.prompt_length
+        history = 2 * np.bincount(np.array(tokens[prompt_length:], np.intp), minlength=self.vocabulary)
+        history[tokens[:prompt_length]] |= 1
+        return history
+
+    def _ints(self, name: str, values: list[int] | list[list[int]]) -> Array | Fed:
+        array = np.array(values, np.int32)
+        is_there, self._sent[name] = self._sent.get(name) == values, list(values)
+        return Fed(array.shape) if is_there else array
+
+    def _write(self, name: str, offset: int, values: Array) -> None:
+        self.executable.write_input(METHOD, self._ports[name], offset, values)
+
+
+def _places(step: Step) -> Array:
+    places = np.empty((len(step.tokens), len(Place._fields)), np.int32)
+    for number, (run, (first, length, lane, position, *_)) in enumerate(
+        zip(step.runs, step.segments, strict=True)
+    ):
+        slots = run.slots[position : position + length] if len(run.slots) else np.zeros(length, np.int32)
+        if length == 1:
+            places[first] = Place(position, lane, slots[0], number)
+        else:
+            columns = np.broadcast_arrays(np.arange(position, position + length), lane, slots, number)
+            places[first : first + length] = np.stack(columns, axis=1)
+    return places
+
+
+def _load(gpu: Gpu, decoder: Decoder) -> Executable:
+    with progress("Loading", decoder.plan.weight_bytes) as advance:
+
+        def counted(read: ReadPieces) -> Sequence[Array]:
+            pieces = read()
+            advance(sum(piece.nbytes for piece in pieces))
+            return pieces
+
+        return Executable(
+            gpu, decoder.plan, {key: partial(counted, read) for key, read in decoder.weights.items()}
+        )

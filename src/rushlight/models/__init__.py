@@ -1,0 +1,51 @@
+"""The families of language models, one to a file, and finding the one that a checkpoint belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rushlight.checkpoints.gguf_files import Gguf
+from rushlight.checkpoints.settings import Settings
+from rushlight.core.errors import UnsupportedError
+from rushlight.models import granite, llama, mistral, qwen2, qwen3
+from rushlight.models.family import Family
+from rushlight.models.gguf import GgufSettings
+
+FAMILIES: tuple[type[Family], ...] = (
+    llama.Llama,
+    mistral.Mistral,
+    qwen2.Qwen2,
+    qwen3.Qwen3,
+    granite.Granite,
+    granite.Granite4,
+)
+
+_QUANTIZED: dict[str, tuple[object, ...]] = {"quantization_config": (), "quantization": ()}
+
+
+def from_config(values: Mapping[str, Any], file: str = "config.json") -> Family:
+    model_type, classes = values.get("model_type"), values.get("architectures")
+    known = [name for family in FAMILIES for name in family.architectures]
+    supported = f"the supported ones are {', '.join(known)}"
+    family = next((family for family in FAMILIES if model_type in family.model_types), None)
+    if family is None:
+        raise UnsupportedError(
+            f"the model_type {model_type!r} ({classes or 'no class'}) is not implemented; {supported}"
+        )
+    if classes and classes not in ([name] for name in known):
+        raise UnsupportedError(f"the architecture {classes} is not implemented; {supported}")
+    config = Settings(family.defaults | dict(values), file)
+    config.require_fixed(_QUANTIZED, "; use the model's original bf16, f16 or f32 checkpoint, or a GGUF file")
+    return family(config)
+
+
+def from_gguf(gguf: Gguf) -> Family:
+    settings = GgufSettings(gguf)
+    for family in FAMILIES:
+        if settings.architecture in family.gguf_architectures:
+            return from_config(family.config_from_gguf(settings), "its metadata")
+    known = ", ".join(name for family in FAMILIES for name in family.gguf_architectures)
+    raise UnsupportedError(
+        f"the architecture {settings.architecture!r:.60} is not implemented; the supported ones are {known}"
+    )

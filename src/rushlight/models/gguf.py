@@ -1,0 +1,99 @@
+"""What GGUF says the same way for most families: sizes, rope, and the names of a decoder's tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from rushlight.checkpoints.gguf_files import Gguf
+from rushlight.checkpoints.gguf_tensors import ROPE_DIVISORS, floats
+from rushlight.checkpoints.settings import Settings
+from rushlight.core.errors import FormatError, UnsupportedError
+
+DECODER_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
+    "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
+    "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
+    "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
+    "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
+    "model.layers.{}.self_attn.q_norm": "blk.{}.attn_q_norm",
+    "model.layers.{}.self_attn.k_norm": "blk.{}.attn_k_norm",
+    "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
+    "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
+    "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
+    "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
+}
+
+
+class GgufSettings(Settings):
+    """The metadata of the file's own architecture, without that prefix."""
+
+    def __init__(self, gguf: Gguf) -> None:
+        self.tensors = gguf.tensors
+        self.architecture = gguf.metadata.get("general.architecture")
+        if gguf.metadata.get("general.type") == "adapter":
+            raise UnsupportedError("it is an adapter, not a model; give lora= a folder that PEFT saved")
+        prefix = f"{self.architecture}."
+        own = {
+            key.removeprefix(prefix): gguf.metadata[key] for key in gguf.metadata if key.startswith(prefix)
+        }
+        super().__init__(own, f"its metadata for {self.architecture!s:.40}")
+
+    def uniform_count(self, name: str, default: int | None = None) -> int:
+        """A count that a file may also give as a list, with an entry for each layer."""
+        value = self.get(name, default)
+        if isinstance(value, list) and any(entry != value[0] for entry in value):
+            raise UnsupportedError(f"{name} differs between layers, which is not implemented for this family")
+        return Settings({name: value[0] if isinstance(value, list) and value else value}, self.file).count(
+            name
+        )
+
+    def decoder_config(self) -> dict[str, Any]:
+        self.require_fixed(
+            {"attention.causal": (True,), "pooling_type": (0,)}, ", since it generates no text"
+        )
+        if (embedding := self.tensors.get("token_embd.weight")) is None or len(embedding.shape) != 2:
+            raise FormatError("it has no token_embd.weight, so it is not a language model with its weights")
+        hidden_size, heads = self.count("embedding_length"), self.uniform_count("attention.head_count")
+        head_dim = self.count("attention.key_length", hidden_size // heads)
+        return {
+            "vocab_size": embedding.shape[0],
+            "hidden_size": hidden_size,
+            "intermediate_size": self.uniform_count("feed_forward_length"),
+            "num_hidden_layers": self.count("block_count"),
+            "num_attention_heads": heads,
+            "num_key_value_heads": self.uniform_count("attention.head_count_kv", heads),
+            "head_dim": head_dim,
+            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon"),
+            "max_position_embeddings": self.count("context_length"),
+            "partial_rotary_factor": self.count("rope.dimension_count", head_dim) / head_dim,
+            "rope_parameters": self._rope_parameters(),
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+            "attention_bias": "blk.0.attn_output.bias" in self.tensors,
+            "mlp_bias": "blk.0.ffn_down.bias" in self.tensors,
+        }
+
+    def _rope_parameters(self) -> dict[str, Any]:
+        rope: dict[str, Any] = {"rope_theta": self.number("rope.freq_base", 10000.0)}
+        if divisors := self.tensors.get(ROPE_DIVISORS):
+            rope["gguf_divisors"] = floats(divisors).reshape(-1).tolist()
+        kind = self.get("rope.scaling.type", "linear")
+        given = next((name for name in ("rope.scaling.factor", "rope.scale_linear") if self.get(name)), None)
+        if kind == "none" or (kind == "linear" and given is None):
+            return rope
+        factor = self.number(given) if given else 1.0
+        if kind != "yarn":
+            return rope | {"rope_type": kind, "factor": factor}
+        self.require_fixed({"rope.scaling.yarn_log_multiplier": (0,), "rope.scaling.yarn_ext_factor": (1,)})
+        amplitude = (1 + 0.1 * math.log(max(factor, 1))) * self.number("rope.scaling.attn_factor", 1.0)
+        return rope | {
+            "rope_type": kind,
+            "factor": factor,
+            "attention_factor": amplitude,
+            "original_max_position_embeddings": self.get("rope.scaling.original_context_length"),
+            "beta_fast": self.get("rope.scaling.yarn_beta_fast"),
+            "beta_slow": self.get("rope.scaling.yarn_beta_slow"),
+        }

@@ -1,0 +1,7 @@
+"""Layers on the IR, which model families share. Activations are f32 `[T, channels]`, a row for each token."""
+
+from rushlight.nn.attention import attention, heads
+from rushlight.nn.batch import Batch
+from rushlight.nn.layers import embedding, gated_mlp, linear, linears, lm_head, rms_norm
+from rushlight.nn.rope import Rope, read_rope
+from rushlight.nn.weights import Weights

@@ -1,0 +1,120 @@
+"""Rotary position embedding: its frequencies, and how checkpoints stretch them over a longer context."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight import ir
+from rushlight.checkpoints.settings import Settings
+from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import FormatError, InputError, UnsupportedError
+from rushlight.nn.batch import Batch
+
+# They make rope depend on more than a token's position in the text.
+_FIXED: dict[str, tuple[object, ...]] = {"mrope_section": ()}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """It rotates the first `2 * len(frequencies)` channels of a head, pairing those half of that apart."""
+
+    frequencies: tuple[float, ...]
+    """Radians a position, for each pair of channels."""
+    amplitude: float = 1.0
+    longest_context: int | None = None
+
+    def tables(self, batch: Batch) -> tuple[ir.Value, ir.Value]:
+        """The cosines and sines `[T, channels]` of the step's tokens."""
+        if batch.context > (self.longest_context or math.inf):
+            raise InputError(
+                f"its dynamic rope runs only up to a context of {self.longest_context}; lower `context`"
+            )
+
+        def read() -> Array:
+            angles = np.outer(np.arange(batch.context), self.frequencies)  # In f64, which far positions need.
+            return np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32) * np.float32(
+                self.amplitude
+            )
+
+        key = f"rotary tables {hashlib.sha256(repr(self).encode()).hexdigest()}"
+        table = ir.Constant(key, (batch.context, 2, len(self.frequencies)), DType.F32, read)()
+        rows = ir.take(table, batch.positions, checked=False)
+        cos, sin = (ir.per_channel(ir.select(rows, 1, which), interleaved=False) for which in range(2))
+        return cos, sin
+
+
+def read_rope(config: Settings, head_dim: int) -> Rope:
+    """Transformers 5 keeps everything in `rope_parameters`; before it, the base stood outside."""
+    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    rope = Settings(old or new, "config.json's rope settings")
+    rope.require_fixed(_FIXED)
+    base = rope.number("rope_theta", config.number("rope_theta", new.get("rope_theta", 10000.0)))
+    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
+        raise UnsupportedError("a partial_rotary_factor other than 1 is not implemented")
+    trained = config.count("max_position_embeddings")
+    original = config.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", trained)
+    )
+    frequencies, amplitude, longest = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0, None
+    match kind := rope.get("rope_type", rope.get("type", "default")):
+        case "default":
+            pass
+        case "linear":
+            frequencies /= rope.number("factor")
+        case "dynamic":  # It stretches nothing until a text outgrows the trained context.
+            rope.number("factor")
+            longest = trained
+        case "llama3":
+            turns = original * frequencies / (2 * math.pi)
+            kept = _ramp(turns, rope.number("low_freq_factor"), rope.number("high_freq_factor"))
+            frequencies *= kept + (1 - kept) / rope.number("factor")
+        case "yarn":
+            factor = rope.number("factor", trained / original)
+            slowed = _yarn_share(rope, base, head_dim, original)
+            frequencies *= 1 - slowed + slowed / factor
+            amplitude = _yarn_amplitude(rope, factor)
+        case _:
+            raise UnsupportedError(
+                f"the rope type {kind!r} is not implemented; linear, dynamic, llama3 and yarn are"
+            )
+    if (divisors := rope.get("gguf_divisors")) is not None:  # GGUF keeps Llama 3's stretching this way.
+        if np.shape(divisors) != frequencies.shape or not np.all(np.asarray(divisors) > 0):
+            raise FormatError(f"its rope's divisors must be {len(frequencies)} positive numbers")
+        frequencies /= divisors
+    rope.get("finetuned")  # A note on how the model was trained.
+    if rope.unread:
+        logging.getLogger("rushlight").warning(
+            "rushlight: %s rope ignores %s, as it does in Transformers",
+            kind,
+            ", ".join(map(ascii, rope.unread)),
+        )
+    return Rope(tuple(frequencies.tolist()), amplitude, longest)
+
+
+def _ramp(x: Array, low: float, high: float) -> Array:
+    return np.clip((x - low) / max(high - low, 1e-3), 0, 1)
+
+
+def _yarn_share(rope: Settings, base: float, head_dim: int, original: int) -> Array:
+    """How much of the slowing each pair takes: none if it turned often in the original context."""
+    if base <= 1:
+        raise FormatError(f"yarn needs a rope_theta above 1, not {base}")
+    first, last = (
+        head_dim / 2 * math.log(original / (2 * math.pi * turns), base)
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    return _ramp(np.arange(head_dim // 2), max(first, 0), min(last, head_dim - 1))
+
+
+def _yarn_amplitude(rope: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = (rope.get(name) and rope.number(name) for name in ("mscale", "mscale_all_dim"))
+    implied = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    return rope.number("attention_factor", implied)
