@@ -270,7 +270,7 @@ def test_the_queue_is_bounded_and_clients_that_leave_give_up_their_work(stream):
         with client.completions.create(model="any", prompt="a", stream=True) as admitted:
             running.close()
             assert next(admitted).choices[0].text == "a"
-        assert model.streams[0].closed.is_set()
+        assert model.streams[0].closed.wait(PATIENCE)
 
 
 def test_a_failure_in_the_middle_reaches_the_client():
