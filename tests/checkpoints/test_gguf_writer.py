@@ -1,12 +1,8 @@
 """The tests' own GGUF writer lays a model out as llama.cpp expects. It needs llama.cpp's programs on PATH."""
 
-import subprocess
-
-import numpy as np
 import pytest
 
-from tests.support.checkpoints import CONFIG, write_tokenizer
-from tests.support.gguf_files import write_gguf
+from tests.support.families import TinyModel
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
 GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.4}
@@ -33,24 +29,6 @@ HYBRID = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_em
         ("granitemoehybrid", GRANITE | HYBRID | {"shared_intermediate_size": 96, "mamba_n_heads": 8}),
     ],
 )
-def test_llama_cpp_gives_transformers_logits(family, changes, tmp_path):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**CONFIG | changes | {"model_type": family})
-    )
-    for weight in model.requires_grad_(False).parameters():
-        weight.normal_(std=0.2).add_(weight.ndim == 1)
-    model.save_pretrained(tmp_path)
-    write_tokenizer(tmp_path)
-    path = write_gguf(tmp_path, tmp_path / "tiny.gguf", types="F32", tensors_per_part=9)
-    exact = ["--device", "none", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-    saving = ["--save-logits", "--logits-output-dir", tmp_path]
-    command = ["llama-debug", "--model", path, "--prompt", "The quick brown fox jumps", *exact, *saving]
-    subprocess.run(command, check=True, capture_output=True)
-    ids = np.fromfile(next(tmp_path.glob("*-tokens.bin")), np.int32)
-    logits = np.fromfile(next(tmp_path.glob("*[0-9].bin")), np.float32)
-    expected = model(torch.tensor([ids.tolist()]), use_cache=False).logits[0, -1]
-    np.testing.assert_allclose(logits, expected, atol=1e-3)
+def test_llama_cpp_gives_transformers_logits_and_tokens(family, changes, tmp_path):
+    model = TinyModel(tmp_path, changes | {"model_type": family})
+    model.check_llama_cpp(model.gguf(tensors_per_part=9))

@@ -191,14 +191,13 @@ def test_files_saved_on_windows(encoding, tmp_path, device):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "spiral"}, "spiral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
         ({"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba"),
         ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, "num_local_experts=8"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0, "mrope_section": [2]}}, "mrope_section"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "lacks low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),

@@ -2,11 +2,12 @@
 
     python -m tests.support.gguf_files NAME_OR_FOLDER model.gguf [PRE_TOKENIZER]
 
-A new family is one entry of `FAMILIES`.
+A new family is one `Family`: an entry of `FAMILIES`, or the `family` that its own test gives.
 """
 
 import json
 import math
+import re
 import struct
 import sys
 from collections.abc import Callable
@@ -152,7 +153,7 @@ class Family:
     settings: Callable
     """Takes the writer and the config."""
     tensors: Callable = unchanged
-    """Takes the tensors and the config, and gives what to write, under names that `gguf` can translate."""
+    """Takes the tensors and the config, and gives what to write. `gguf` translates the names it knows."""
 
 
 FAMILIES = {
@@ -165,7 +166,7 @@ FAMILIES = {
 }
 
 
-def write_gguf(folder, path, *, types="F16", pre="gpt-2", metadata=None, tensors_per_part=0):
+def write_gguf(folder, path, *, family=None, types="F16", pre="gpt-2", metadata=None, tensors_per_part=0):
     """Gives the path of the file, or of its first part.
 
     Args:
@@ -176,7 +177,8 @@ def write_gguf(folder, path, *, types="F16", pre="gpt-2", metadata=None, tensors
     """
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_bytes())
-    family = FAMILIES[config["model_type"]]
+    config |= config.get("text_config", {})
+    family = family or FAMILIES[config["model_type"]]
     writer = Writer(path, gguf.MODEL_ARCH_NAMES[family.architecture], split_max_tensors=tensors_per_part)
     writer.add_type("model")
     writer.add_name(Path(path).stem)
@@ -185,11 +187,14 @@ def write_gguf(folder, path, *, types="F16", pre="gpt-2", metadata=None, tensors
     writer.update(metadata or {})
 
     tensors = {
-        name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()
+        re.sub(r"^(model\.)?language_model\.", r"\1", name): x
+        for file in sorted(folder.glob("*.safetensors"))
+        for name, x in load_file(file).items()
+        if not re.search("visual|vision|audio|multi_modal", name)
     }
     names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
     for theirs, x in family.tensors(tensors, config).items():
-        name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+        name = names.get_name(theirs, try_suffixes=(".weight", ".bias")) or theirs
         chosen = "F32" if x.ndim == 1 else types(name) if callable(types) else types
         kind = GGMLQuantizationType[chosen]
         writer.add_tensor(name, gguf.quantize(x.astype(np.float32), kind), raw_dtype=kind)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Stored:
     name: str
     order: Callable[[int], Array] | None = None
     """Given the count of rows: for each of the checkpoint's, which of the file's it is."""
+    restore: Callable[[Array], Array] | None = None
+    """The checkpoint's values from the file's, for a small tensor."""
 
 
 GgufNames = Mapping[str, str | Stored]
@@ -42,6 +44,11 @@ GgufNames = Mapping[str, str | Stored]
 def interleaved(name: str, heads: int) -> Stored:
     """Queries or keys whose rows are ordered for a rope that pairs neighbours."""
     return Stored(name, lambda rows: np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1))
+
+
+def plus_one(name: str) -> Stored:
+    """The gain of a norm that multiplies by 1 plus its weight. The file holds the sum."""
+    return Stored(name, restore=lambda gain: gain - 1)
 
 
 class GgufTensors(Tensors):
@@ -67,7 +74,8 @@ class GgufTensors(Tensors):
             raise FormatError(
                 f"{tensor.name} has shape {list(tensor.shape)}, but its metadata implies {list(shape)}"
             )
-        return _FORMS[tensor.type] if is_matrix and tensor.shape[-1:] == shape[-1:] else DType.F32
+        is_as_stored = is_matrix and tensor.shape[-1:] == shape[-1:] and not stored.restore
+        return _FORMS[tensor.type] if is_as_stored else DType.F32
 
     def unused(self, used: Collection[str]) -> list[str]:
         read = {ROPE_DIVISORS, *(self._stored(name).name for name in used)}
@@ -83,6 +91,8 @@ class GgufTensors(Tensors):
         form = _FORMS[tensor.type]
         if part.role == "values":
             values = tensor.data.view(part.dtype.numpy) if form is part.dtype else floats(tensor)
+            if stored.restore:
+                values = stored.restore(values)
             if stored.order:
                 values = values.reshape(tensor.shape[0], -1)[stored.order(tensor.shape[0])]
             return values.reshape(-1, part.columns)[part.start : part.stop]
@@ -94,9 +104,9 @@ class GgufTensors(Tensors):
         numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
         module, dot, parameter = pattern.rpartition(".")
         if found := self._names.get(pattern):
-            return Stored(found.name.format(*numbers), found.order)
+            return replace(found, name=found.name.format(*numbers))
         found = self._names.get(module, Stored(module))
-        return Stored(found.name.format(*numbers) + dot + parameter, found.order)
+        return replace(found, name=found.name.format(*numbers) + dot + parameter)
 
 
 def floats(tensor: GgufTensor) -> Array:

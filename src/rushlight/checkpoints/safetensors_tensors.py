@@ -26,6 +26,7 @@ from rushlight.checkpoints.tensors import (
     fitting_form,
     parts_of,
     row_ranges,
+    text_name,
 )
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
@@ -43,6 +44,8 @@ class SafetensorsTensors(Tensors):
 
     def __init__(self, repository: Repository, weights: str | None, *, tied: bool, ignored: str) -> None:
         self._shards = shards = Shards(find_shards(repository))
+        for name in shards.names:
+            shards.rename(name, text_name(name))
         if tied and EMBEDDING not in shards and HEAD in shards:  # Tools that drop a second name keep either.
             shards.rename(HEAD, EMBEDDING)
         self._tied = tied

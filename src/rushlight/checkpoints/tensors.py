@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Collection, Sequence
 
 from rushlight.checkpoints.cache_file import CacheFile
@@ -53,6 +54,11 @@ class Tensors:
         """A model that leaves a tensor out would run, and be wrong."""
         if spare := self.unused(used):
             raise UnsupportedError(f"it holds {some(spare)}, for which its configuration has no use")
+
+
+def text_name(name: str) -> str:
+    """What a tensor of a multimodal checkpoint would be called in a checkpoint of its text model alone."""
+    return re.sub(r"^(model\.)?language_model\.", r"\1", name)
 
 
 def parts_of(name: str, shape: Shape, form: Form) -> list[Part]:

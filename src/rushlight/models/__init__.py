@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from rushlight.core.errors import UnsupportedError
 from rushlight.models import granite, llama, mistral, qwen2, qwen3
 from rushlight.models.family import Family
 from rushlight.models.gguf import GgufSettings
+from rushlight.models.multimodal import ENCODER_TENSORS, is_multimodal, text_config
 
 FAMILIES: tuple[type[Family], ...] = (
     llama.Llama,
@@ -25,6 +27,16 @@ _QUANTIZED: dict[str, tuple[object, ...]] = {"quantization_config": (), "quantiz
 
 
 def from_config(values: Mapping[str, Any], file: str = "config.json") -> Family:
+    family = _text_family(text_config(values, file), file)
+    if is_multimodal(values):
+        family.ignored_tensors += f"|{ENCODER_TENSORS}"
+        logging.getLogger("rushlight").warning(
+            "rushlight: only the text model of this checkpoint is loaded, so it takes no images or audio"
+        )
+    return family
+
+
+def _text_family(values: Mapping[str, Any], file: str) -> Family:
     model_type, classes = values.get("model_type"), values.get("architectures")
     known = [name for family in FAMILIES for name in family.architectures]
     supported = f"the supported ones are {', '.join(known)}"

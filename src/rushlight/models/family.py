@@ -22,7 +22,8 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}
     """What Transformers assumes where `config.json` is silent."""
     gguf_architectures: ClassVar[tuple[str, ...]] = ()
-    ignored_tensors: ClassVar[str] = r".*\.rotary_emb\.inv_freq"
+    ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
+    """A pattern for the tensors that a checkpoint may hold and the model does not read."""
 
     def __init__(self, config: Settings) -> None:
         self.vocab_size = config.count("vocab_size")

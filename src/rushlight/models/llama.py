@@ -50,8 +50,11 @@ class Llama(Family):
         self.rms_norm_eps = config.number("rms_norm_eps", 1e-6)
         self.attention_bias = config.flag("attention_bias")
         self.mlp_bias = config.flag("mlp_bias")
-        self.rope: nn.Rope | None = nn.read_rope(config, self.head_dim)
+        self.rope = self.read_rope(config)
         self.windows = self.read_windows(config)
+
+    def read_rope(self, config: Settings) -> nn.Rope | None:
+        return nn.read_rope(config, self.head_dim)
 
     def read_windows(self, config: Settings) -> list[int | None]:
         """For each layer whose attention slides, how many of the latest positions it sees."""

@@ -39,8 +39,14 @@ def lm_head(w: Weights, x: Value, vocab_size: int, tied_to: Weights | None) -> V
     return _project(w, x, weight, [vocab_size], bias=False)[0]
 
 
-def rms_norm(w: Weights, x: Value, eps: float) -> Value:
-    return ir.norm(x, w.array("weight", _width(x)), eps)
+def gain(w: Weights, size: int, *, plus_one: bool = False) -> Value:
+    """A norm's. With `plus_one`, the checkpoint holds its difference from 1."""
+    weight = w.array("weight", size)
+    return weight + 1.0 if plus_one else weight
+
+
+def rms_norm(w: Weights, x: Value, eps: float, *, plus_one: bool = False) -> Value:
+    return ir.norm(x, gain(w, _width(x), plus_one=plus_one), eps)
 
 
 def gated_mlp(

@@ -15,8 +15,8 @@ from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError, InputError, UnsupportedError
 from rushlight.nn.batch import Batch
 
-# They make rope depend on more than a token's position in the text.
-_FIXED: dict[str, tuple[object, ...]] = {"mrope_section": ()}
+# A note on training, and how channels are shared among an image's axes, which for text all count alike.
+_WITHOUT_EFFECT = ("finetuned", "mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,27 @@ class Rope:
         return cos, sin
 
 
-def read_rope(config: Settings, head_dim: int) -> Rope:
-    """Transformers 5 keeps everything in `rope_parameters`; before it, the base stood outside."""
+def read_rope(config: Settings, head_dim: int, *, partial: bool = False) -> Rope:
+    """Transformers 5 keeps everything in `rope_parameters`; before it, the base stood outside.
+
+    `partial` says that the architecture may rotate only the first channels of a head.
+    """
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     rope = Settings(old or new, "config.json's rope settings")
-    rope.require_fixed(_FIXED)
     base = rope.number("rope_theta", config.number("rope_theta", new.get("rope_theta", 10000.0)))
-    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
-        raise UnsupportedError("a partial_rotary_factor other than 1 is not implemented")
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if share != 1 and not partial:
+        raise UnsupportedError("a partial_rotary_factor other than 1 is not implemented for this family")
+    # The margin is for a share that was worked out from a count of channels.
+    if share > 1 or (channels := int(head_dim * share + 1e-9)) % 2 or not channels:
+        raise FormatError(f"a partial_rotary_factor of {share} is not whole pairs of {head_dim} channels")
     trained = config.count("max_position_embeddings")
     original = config.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", trained)
     )
-    frequencies, amplitude, longest = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0, None
+    frequencies, amplitude, longest = base ** -(np.arange(0, channels, 2) / channels), 1.0, None
     match kind := rope.get("rope_type", rope.get("type", "default")):
-        case "default":
+        case "default" | "mrope":
             pass
         case "linear":
             frequencies /= rope.number("factor")
@@ -75,7 +81,7 @@ def read_rope(config: Settings, head_dim: int) -> Rope:
             frequencies *= kept + (1 - kept) / rope.number("factor")
         case "yarn":
             factor = rope.number("factor", trained / original)
-            slowed = _yarn_share(rope, base, head_dim, original)
+            slowed = _yarn_share(rope, base, channels, original)
             frequencies *= 1 - slowed + slowed / factor
             amplitude = _yarn_amplitude(rope, factor)
         case _:
@@ -86,12 +92,11 @@ def read_rope(config: Settings, head_dim: int) -> Rope:
         if np.shape(divisors) != frequencies.shape or not np.all(np.asarray(divisors) > 0):
             raise FormatError(f"its rope's divisors must be {len(frequencies)} positive numbers")
         frequencies /= divisors
-    rope.get("finetuned")  # A note on how the model was trained.
-    if rope.unread:
+    if ignored := [name for name in rope.unread if name not in _WITHOUT_EFFECT]:
         logging.getLogger("rushlight").warning(
             "rushlight: %s rope ignores %s, as it does in Transformers",
             kind,
-            ", ".join(map(ascii, rope.unread)),
+            ", ".join(map(ascii, ignored)),
         )
     return Rope(tuple(frequencies.tolist()), amplitude, longest)
 
@@ -100,17 +105,17 @@ def _ramp(x: Array, low: float, high: float) -> Array:
     return np.clip((x - low) / max(high - low, 1e-3), 0, 1)
 
 
-def _yarn_share(rope: Settings, base: float, head_dim: int, original: int) -> Array:
+def _yarn_share(rope: Settings, base: float, channels: int, original: int) -> Array:
     """How much of the slowing each pair takes: none if it turned often in the original context."""
     if base <= 1:
         raise FormatError(f"yarn needs a rope_theta above 1, not {base}")
     first, last = (
-        head_dim / 2 * math.log(original / (2 * math.pi * turns), base)
+        channels / 2 * math.log(original / (2 * math.pi * turns), base)
         for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
     )
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    return _ramp(np.arange(head_dim // 2), max(first, 0), min(last, head_dim - 1))
+    return _ramp(np.arange(channels // 2), max(first, 0), min(last, channels - 1))
 
 
 def _yarn_amplitude(rope: Settings, factor: float) -> float:
