@@ -23,5 +23,9 @@ class InputError(Error):
     """A call's arguments are wrong."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt has more tokens than the context."""
+
+
 class DeviceError(Error):
     """The GPU is absent, lost, closed or out of memory."""
