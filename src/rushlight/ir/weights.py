@@ -65,7 +65,11 @@ def stack(weights: Sequence[Value]) -> Value:
 def rows(weight: Value, start: int, stop: int) -> Value:
     if isinstance(weight.op, Dequantize):
         return weight.op(*(rows(part, start, stop) for part in weight.inputs))
-    whole = _constant(weight)
+    whole, first = _constant(weight), 0
+    for part in whole.parts:  # Rows within one part need none of the others.
+        if first <= start and stop <= first + part.shape[0]:
+            return rows(part(), start - first, stop - first)
+        first += part.shape[0]
 
     def cut() -> Array:
         return whole.read().reshape(whole.shape[0], -1)[start:stop]

@@ -73,6 +73,9 @@ class Kernel:
     axis that it may overshoot at any size; axes that it cannot overshoot are not checked.
     """
 
+    entry = "run"
+    """The WGSL function that every thread calls."""
+
     def __init__(self, name: str, task: Task) -> None:
         self.name = name
         self.task = task
@@ -210,6 +213,7 @@ class Kernel:
                     declarations=self._bindings.declarations(),
                     faults=faults,
                     code=code,
+                    entry=self.entry,
                     threads=threads,
                     folded_groups=groups if expr.upper(groups) > self.task.profile.grid else None,
                 )

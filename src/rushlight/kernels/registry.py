@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rushlight.core import expr
 from rushlight.ir.attention import AppendHeads, Attention
+from rushlight.ir.experts import GroupedLinear, RouteTokens
 from rushlight.ir.graph import Primitive
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
@@ -18,6 +19,7 @@ from rushlight.ir.sequences import Scan, Scatter, Sort
 from rushlight.kernels.attention import append_and_attend_routes, attention_routes
 from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.copy import copy_routes, write_routes
+from rushlight.kernels.experts import routing_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
 from rushlight.kernels.sampling import sample_routes
@@ -48,6 +50,8 @@ FAMILIES: dict[type[Primitive], Family] = {
     RoundRows: Family(rescale_routes),
     Matmul: Family(matmul_routes, rereads=2, spare_bindings=1),
     Linear: Family(matmul_routes, rereads=3, spare_bindings=1),
+    GroupedLinear: Family(matmul_routes, spare_bindings=1),
+    RouteTokens: Family(routing_routes, spare_bindings=1),
     Attention: Family(attention_routes, rereads=3),
     PagedAttention: Family(attention_routes),
     AppendAndAttend: Family(append_and_attend_routes, spare_bindings=1),

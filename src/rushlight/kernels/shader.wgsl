@@ -14,9 +14,9 @@ $ endif
   @builtin(local_invocation_index) thread: u32,
 ) {
 $ if folded_groups is none
-  run(i32(id.x), i32(thread));
+  {{ entry }}(i32(id.x), i32(thread));
 $ else
   let group = i32(id.y * grid.x + id.x);
-  if (group < {{ folded_groups }}) { run(group, i32(thread)); }
+  if (group < {{ folded_groups }}) { {{ entry }}(group, i32(thread)); }
 $ endif
 }

@@ -8,9 +8,9 @@ from functools import partial
 
 from rushlight.core import expr
 from rushlight.ir.views import transpose
-from rushlight.kernels.builder import Kernel, Unused
-from rushlight.kernels.matmul.product import Product, runs_along_k
-from rushlight.kernels.task import Declined, Launch, Route, at_most
+from rushlight.kernels.builder import Unused
+from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.task import Declined, Launch, Route
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tile:
     thread_m: int
     thread_n: int
     slices: int = 1
-    """Teams that split each step of K, which keeps a small tile's workgroup busy."""
+    """Each step of K is split among this many sets of threads, so that a small tile has work for many."""
 
     @property
     def threads(self) -> int:
@@ -45,13 +45,12 @@ def tiled(product: Product) -> Iterator[Route | Declined]:
     profile = product.task.profile
     for tile in TILES:
         name = _name(product, tile)
-        groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
         if tile.threads > profile.invocations or tile.nbytes > profile.workgroup_bytes:
             yield Declined(name, "the tile exceeds the device's workgroup limits")
         elif product.wastes_half(tile.m, tile.n):
             yield Declined(name, "half of each tile would be empty")
         else:
-            yield Route(name, partial(_launches, product, tile), at_most(ENOUGH_GROUPS, groups))
+            yield Route(name, partial(_launches, product, tile), product.fills(ENOUGH_GROUPS, tile.m, tile.n))
     tile = SMALLEST if SMALLEST.threads <= profile.invocations else replace(SMALLEST, step=32, slices=1)
     yield Route(_name(product, tile), partial(_launches, product, tile))
 
@@ -62,10 +61,10 @@ def _name(product: Product, tile: Tile) -> str:
 
 def _launches(product: Product, tile: Tile) -> list[Launch]:
     launches, product = product.prepared()
-    kernel = Kernel(_name(product, tile), product.task)
+    kernel = product.kernel(_name(product, tile), tile.m)
     columns = tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
-        if runs_along_k(operand):
+        if product.runs_along_k(operand):
             kernel.reader(reader, operand, run=4, tile=(1, Unused(rows), tile.step))
         else:
             kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, Unused(rows)))
@@ -86,7 +85,7 @@ def _launches(product: Product, tile: Tile) -> list[Launch]:
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),
         halves=product.halves,
-        a_along_k=runs_along_k(product.a),
-        b_along_k=runs_along_k(product.b),
+        a_along_k=product.runs_along_k(product.a),
+        b_along_k=product.runs_along_k(product.b),
     )
     return [*launches, launch]

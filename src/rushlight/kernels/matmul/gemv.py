@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rushlight.core import expr
 from rushlight.ir.views import narrow
-from rushlight.kernels.builder import Kernel, Unused
+from rushlight.kernels.builder import Unused
 from rushlight.kernels.matmul.product import Product
-from rushlight.kernels.task import Declined, Launch, Route, at_most
+from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
 MOST_ROWS = 16
@@ -63,13 +63,15 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
         return Declined(name, "the weight's shape is dynamic")
     if product.k == 0 or product.n == 0:
         return Declined(name, "the weight is empty")
-    return Route(name, lambda: _launches(name, product, tokens), at_most(product.m, most))
+    return Route(name, lambda: _launches(name, product, tokens), product.has_rows_at_most(most))
 
 
 def _splits(product: Product, tokens: int) -> Iterator[Split]:
     """The best first, then ones that need less workgroup memory."""
     tuning, profile = product.task.tuning, product.task.profile
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
+    if product.experts:  # A token's experts run side by side.
+        weight_rows *= max(1, expr.bounds(product.m)[0])
     threads = min(tuning.gemv_threads, profile.invocations)
     rows = tuning.gemv_rows // max(1, product.weight_bits // 4)
     if tokens > 1 and not profile.subgroups:  # Every lane's sums would crowd x out of workgroup memory.
@@ -88,7 +90,7 @@ def _splits(product: Product, tokens: int) -> Iterator[Split]:
 
 
 def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
-    kernel = Kernel(name, product.task)
+    kernel = product.kernel(name, tokens)
     if tokens > 1 and product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
@@ -100,22 +102,23 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
     run = BLOCK if blocks else min(16, 128 // product.weight_bits)
 
     # One row needs no check, and then every layer of one shape shares a shader whatever M's bound is.
-    m = product.m if tokens > 1 else 1
-    kernel.reader("load_x", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk))
+    m = product.m if tokens > 1 or product.experts else 1
+    token_groups, column_groups = product.tiles(tokens, split.group_rows)
+    kernel.reader("load_a", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk))
     if product.gain is not None:
         kernel.reader("load_gain", product.gain, run=4, tile=(chunk,))
     if blocks:
-        kernel.block_reader("load_weights", blocks, product.b.shape, tile=(1, Unused(columns), Unused(chunk)))
+        kernel.block_reader("load_b", blocks, product.b.shape, tile=(1, Unused(columns), Unused(chunk)))
     else:
-        kernel.reader("load_weights", product.b, run=run, tile=(1, Unused(columns), chunk))
+        kernel.reader("load_b", product.b, run=run, tile=(1, Unused(columns), chunk))
     kernel.writer("store", shape=(1, m, n), tile=(1, tokens, columns))
     yield kernel.launch(
         "matmul/gemv",
         threads=split.threads,
-        groups=expr.ceildiv(product.m, tokens) * -(-n // columns),
+        groups=token_groups * column_groups,
         flops=product.flops,
         subgroups=split.shuffled > 1,
-        token_groups=expr.ceildiv(m, tokens),
+        token_groups=token_groups if tokens > 1 else 1,
         passes=-(-k // chunk),
         format=blocks and blocks.format,
         run=run,

@@ -7,7 +7,7 @@ alias Weights = {{ name }}_block;
 struct Inputs { quads: array<vec4f, 8>, sums: vec2f }
 
 fn fetch(half: i32, column: i32, part: i32, lane: i32) -> Weights {
-  return load_weights(half, column, part * {{ lanes }} + lane);
+  return load_b(half, column, part * {{ lanes }} + lane);
 }
 
 fn eight_weights(block: Weights, pair: u32) -> mat2x4f {

@@ -5,7 +5,7 @@ alias Inputs = array<vec4f, 8>;
 fn fetch(half: i32, column: i32, part: i32, lane: i32) -> Weights {
   var weights = Weights();
 $ for turn in range(32 // run)
-  let run{{ turn }} = load_weights(half, column, (part * {{ 32 // run }} + {{ turn }}) * {{ lanes }} + lane);
+  let run{{ turn }} = load_b(half, column, (part * {{ 32 // run }} + {{ turn }}) * {{ lanes }} + lane);
 $ for quad in range(run // 4)
   weights[{{ turn * run // 4 + quad }}] = run{{ turn }}{{ "[%d]" % quad if run > 4 }};
 $ endfor

@@ -23,7 +23,7 @@ fn input_quad(token: i32, quad: i32) -> vec4f { return rounded(quad); }
 $ else
 fn prepare_inputs(thread: i32) {}
 
-fn input_quad(token: i32, quad: i32) -> vec4f { return load_x(0, token, quad); }
+fn input_quad(token: i32, quad: i32) -> vec4f { return load_a(0, token, quad); }
 $ endif
 
 // Gives the sum of the squares of what this thread staged.

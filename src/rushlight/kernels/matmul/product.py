@@ -1,4 +1,4 @@
-"""A matrix product as its kernels see it, whether it came from `Matmul` or `Linear`."""
+"""A matrix product as its kernels see it, whether it came from `Matmul`, `Linear` or `GroupedLinear`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Shape, Size
 from rushlight.ir.elementwise import cast, is_map
+from rushlight.ir.experts import GroupedLinear, count_of_experts
 from rushlight.ir.graph import Value
 from rushlight.ir.matmul import Dequantize, Linear
 from rushlight.ir.quantization import RoundRows
@@ -16,7 +17,8 @@ from rushlight.ir.views import layout, narrow, reshape, select, unreshaped, unsq
 from rushlight.kernels import rows, scalars
 from rushlight.kernels.blocks import Blocks
 from rushlight.kernels.builder import Kernel
-from rushlight.kernels.task import Launch, Stored, Task
+from rushlight.kernels.matmul.grouped import GroupedKernel
+from rushlight.kernels.task import Launch, Stored, Task, at_most
 from rushlight.plan.storage import Storage
 
 
@@ -33,10 +35,16 @@ class Product:
     eps: float = 0.0
     round_eps: float | None = None
     """Set if `a` is then to be rounded to int8 codes."""
+    experts: int | None = None
+    """Set if the rows of `a` are sorted among this many experts, and `b` has matrices for each."""
 
     @staticmethod
     def of(task: Task) -> Product:
         op = task.node.op
+        if isinstance(op, GroupedLinear):
+            x, weight, groups = task.node.inputs
+            b = reshape(cast(weight, DType.F32), (len(op.experts) * op.halves, -1, x.shape[1]))
+            return Product(task, unsqueeze(x, 0), b, op.gated, experts=count_of_experts(groups, x.shape[0]))
         if not isinstance(op, Linear):
             a, b = (cast(x, DType.F32) for x in task.node.inputs)
             return Product(task, a, b)
@@ -111,9 +119,35 @@ class Product:
         weights = self.blocks.format.name if self.blocks else self.weight_storage.replace("float", "f")
         return f"{weights}_{algorithm}"
 
+    def kernel(self, name: str, rows: int) -> Kernel:
+        """For a template whose workgroups take this many rows of `a`."""
+        return GroupedKernel(name, self.task, rows) if self.experts else Kernel(name, self.task)
+
     def tiles(self, rows: int, weight_rows: int) -> tuple[Size, Size]:
-        """How many tiles cover the result, down and across. A gated tile takes its rows from both halves."""
-        return expr.ceildiv(self.m, rows), expr.ceildiv(self.n, weight_rows // self.halves)
+        """How many tiles cover the result, or an expert's band of it, down and across.
+
+        A gated tile takes its rows from both halves.
+        """
+        return 1 if self.experts else expr.ceildiv(self.m, rows), expr.ceildiv(
+            self.n, weight_rows // self.halves
+        )
+
+    def has_rows_at_most(self, most: int) -> Size:
+        """A route's condition. With experts, it is on their average."""
+        return at_most(self.m, most * (self.experts or 1))
+
+    def fills(self, groups: int, rows: int, weight_rows: int) -> Size:
+        """A route's condition: there are `groups` such tiles, and an average expert fills half of one."""
+        down, across = expr.ceildiv(self.m, rows), self.tiles(rows, weight_rows)[1]
+        enough = at_most(groups, self.batch * down * across)
+        return expr.minimum(enough, at_most(rows * self.experts, 2 * self.m)) if self.experts else enough
+
+    def runs_along_k(self, operand: Value) -> bool:
+        """Whether to load an operand along K, or else along its rows, which then lie side by side."""
+        base, view = layout(operand)
+        while is_map(base, "cast") and view.is_dense and base.shape == view.shape:
+            base, view = layout(base.inputs[0])
+        return view.strides[1] != 1 or self.experts is not None
 
     def wastes_half(self, rows: int, weight_rows: int) -> bool:
         return 2 * expr.upper(self.m) <= rows or 2 * expr.upper(self.n) * self.halves <= weight_rows
@@ -138,11 +172,3 @@ class Product:
             kernel.reader("load_row_gain", self.gain, run=4, tile=(None,))
         constants = {"norm_eps": self.eps_literal, "least_scale": scalars.literal(self.round_eps, DType.F32)}
         return constants, replace(self, gain=None, round_eps=None)
-
-
-def runs_along_k(operand: Value) -> bool:
-    """Whether to load an operand along K, or else along its rows, which then lie side by side."""
-    base, view = layout(operand)
-    while is_map(base, "cast") and view.is_dense and base.shape == view.shape:
-        base, view = layout(base.inputs[0])
-    return view.strides[1] != 1

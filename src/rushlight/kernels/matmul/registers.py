@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from rushlight.core import expr
-from rushlight.kernels.builder import Kernel
 from rushlight.kernels.matmul.product import Product
-from rushlight.kernels.task import Launch, Route, at_most
+from rushlight.kernels.task import Launch, Route
 
 
 def in_registers(product: Product) -> Iterator[Route]:
-    for algorithm, rows, when in (("gemv", 1, at_most(product.m, 1)), ("gemm", 8, 0)):
+    for algorithm, rows, when in (("gemv", 1, product.has_rows_at_most(1)), ("gemm", 8, 0)):
         name = product.kernel_name(algorithm)
         yield Route(name, partial(_launches, f"{name}_cpu", product, rows), when)
 
 
 def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
-    kernel = Kernel(name, product.task)
+    kernel = product.kernel(name, rows)
     if rows > 1 and product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
@@ -29,7 +28,7 @@ def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
     if product.gain is not None:
         kernel.reader("load_gain", product.gain, run=run, tile=(run,))
     kernel.writer("store", shape=product.shape, run=4, tile=(1, rows, 4))
-    tiles_m, quads = expr.ceildiv(product.m, rows), expr.ceildiv(product.n, 4)
+    tiles_m, quads = product.tiles(rows, 4 * product.halves)
     jobs, threads = product.batch * tiles_m * quads, kernel.threads(16)
     yield kernel.launch(
         "matmul/registers",

@@ -12,8 +12,8 @@ from rushlight.ir.graph import Value
 from rushlight.ir.views import transpose
 from rushlight.kernels import subgroup_matrices
 from rushlight.kernels.builder import Kernel, Unused
-from rushlight.kernels.matmul.product import Product, runs_along_k
-from rushlight.kernels.task import Declined, Launch, Route, at_most, scratch
+from rushlight.kernels.matmul.product import Product
+from rushlight.kernels.task import Declined, Launch, Route, scratch
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
         for tile in TILES:
             name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
             threads = tile.subgroups_m * tile.subgroups_n * profile.matrix_lanes
-            groups = product.batch * expr.product(product.tiles(tile.m, tile.n))
-            when = 0 if tile is TILES[-1] else at_most(ENOUGH_GROUPS, groups)
+            when = 0 if tile is TILES[-1] else product.fills(ENOUGH_GROUPS, tile.m, tile.n)
             if threads > profile.invocations or tile.nbytes(profile.matrix_size) > profile.workgroup_bytes:
                 yield Declined(name, "the tile exceeds the device's workgroup limits")
             elif tile is not TILES[-1] and product.wastes_half(tile.m, tile.n):
@@ -64,7 +63,7 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
 
 def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
     profile = product.task.profile
-    kernel = Kernel(name, product.task)
+    kernel = product.kernel(name, tile.m)
     columns = tile.n // product.halves
     blocks = product.blocks
     if product.round_eps is not None:
@@ -78,7 +77,7 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         if blocks and operand is product.b:
             edges = (1, Unused(columns), Unused(tile.step))
             kernel.block_reader("load_b", blocks, product.b.shape, tile=edges)
-        elif runs_along_k(operand):
+        elif product.runs_along_k(operand):
             kernel.half_reader(reader, operand, tile=(1, Unused(rows), tile.step))
         else:
             kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, Unused(rows)))
@@ -101,8 +100,8 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),
         halves=product.halves,
-        a_along_k=runs_along_k(product.a),
-        b_along_k=runs_along_k(product.b),
+        a_along_k=product.runs_along_k(product.a),
+        b_along_k=product.runs_along_k(product.b),
         format=blocks and blocks.format,
         scaled=product.quantized is not None,
     )
