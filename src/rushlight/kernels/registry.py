@@ -13,6 +13,7 @@ from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
 from rushlight.ir.paged_attention import AppendAndAttend, PagedAttention
 from rushlight.ir.quantization import RoundRows
+from rushlight.ir.recurrent import GatedDeltaRule, ShortConvolution
 from rushlight.ir.reductions import Norm, Reduce, Softmax
 from rushlight.ir.sampling import Sample
 from rushlight.ir.sequences import Scan, Scatter, Sort
@@ -21,6 +22,7 @@ from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.experts import routing_routes
 from rushlight.kernels.matmul import matmul_routes
+from rushlight.kernels.recurrent import convolution_routes, delta_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
 from rushlight.kernels.sampling import sample_routes
 from rushlight.kernels.sequences import scan_routes, scatter_routes, sort_routes
@@ -56,6 +58,8 @@ FAMILIES: dict[type[Primitive], Family] = {
     PagedAttention: Family(attention_routes),
     AppendAndAttend: Family(append_and_attend_routes, spare_bindings=1),
     AppendHeads: Family(append_routes, spare_bindings=1),
+    ShortConvolution: Family(convolution_routes),
+    GatedDeltaRule: Family(delta_routes),
 }
 
 
