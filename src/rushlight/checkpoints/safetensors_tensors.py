@@ -13,6 +13,7 @@ import numpy as np
 
 from rushlight.checkpoints.cache import cached
 from rushlight.checkpoints.cache_file import CacheFile
+from rushlight.checkpoints.expert_tensors import present_experts
 from rushlight.checkpoints.repository import HubRepository, Repository
 from rushlight.checkpoints.shards import Shards, find_shards
 from rushlight.checkpoints.tensors import (
@@ -46,6 +47,7 @@ class SafetensorsTensors(Tensors):
         self._shards = shards = Shards(find_shards(repository))
         for name in shards.names:
             shards.rename(name, text_name(name))
+        present_experts(shards)
         if tied and EMBEDDING not in shards and HEAD in shards:  # Tools that drop a second name keep either.
             shards.rename(HEAD, EMBEDDING)
         self._tied = tied
@@ -68,7 +70,7 @@ class SafetensorsTensors(Tensors):
 
     def form(self, name: str, shape: Shape, *, is_matrix: bool) -> Form:
         self._shards.check(name, shape)
-        return fitting_form(self._form, shape, is_matrix=is_matrix)
+        return self._shards.format(name) or fitting_form(self._form, shape, is_matrix=is_matrix)
 
     def unused(self, used: Collection[str]) -> list[str]:
         return [name for name in self._names if name not in used and name != HEAD]
@@ -77,6 +79,8 @@ class SafetensorsTensors(Tensors):
         return self._quantized
 
     def read(self, part: Part) -> Array:
+        if weight_format := self._shards.format(part.tensor):
+            return self._repacked(weight_format, part)
         if self._quantized is None:
             return self._floats(part)
         width = part.columns * part.dtype.bits // 8
@@ -105,11 +109,20 @@ class SafetensorsTensors(Tensors):
             _require_finite(filled, part.tensor)
         return values
 
+    def _repacked(self, weight_format: WeightFormat, part: Part) -> Array:
+        repack = next(plane.repack for plane in weight_format.planes if plane.name == part.role)
+        assert repack is not None
+        with Workers(THREADS, "repack") as pool:
+            ranges = row_ranges(part, _ELEMENTS_AT_ONCE // self._shards.shape(part.tensor)[-1])
+            return np.concatenate(
+                list(pool.map(lambda rows: repack(self._shards.read(part.tensor, rows)), ranges))
+            )
+
     def _quantized_arrays(self, survey: Callable[[], Mapping[str, Form]]) -> Iterator[tuple[str, Array]]:
         def piece(codes: Part, rows: slice) -> tuple[Array, Array]:
             return grouped.quantize(self._shards.read(codes.tensor, rows), codes.dtype)
 
-        forms = survey()
+        forms = {name: form for name, form in survey().items() if not self._shards.format(name)}
         sizes = {name: math.prod(self._shards.shape(name)) for name in forms}
         with (
             progress(f"Quantising to {self._form}", sum(sizes.values())) as advance,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,10 +14,20 @@ from rushlight.checkpoints.repository import Repository, stamp
 from rushlight.checkpoints.tensors import Shape, some
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.quant import WeightFormat
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class Derived(NamedTuple):
+    """A tensor that is made of others as it is read."""
+
+    shape: Shape
+    read: Callable[[slice], Array]
+    """Some rows of it, as f32, or as the records of its format."""
+    format: WeightFormat | None = None
 
 
 class Shards:
@@ -25,6 +35,8 @@ class Shards:
         self.stamps = [stamp(path) for path in paths]
         """Taken before the files are opened, so that a change while they are read is seen the next time."""
         self._tensors: dict[str, Any] = {}
+        self._derived: dict[str, Derived] = {}
+        self._hidden: set[str] = set()
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -38,22 +50,37 @@ class Shards:
             self._tensors |= {name: file.get_slice(name) for name in names}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._tensors or name in self._derived
 
     @property
     def names(self) -> list[str]:
-        return list(self._tensors)
+        return [name for name in (*self._tensors, *self._derived) if name not in self._hidden]
 
     def rename(self, old: str, new: str) -> None:
         self._tensors[new] = self._tensors.pop(old)
 
+    def derive(self, name: str, tensor: Derived, sources: Sequence[str]) -> None:
+        """List `tensor` in place of its sources."""
+        self._derived[name] = tensor
+        self._hidden.update(sources)
+
+    def format(self, name: str) -> WeightFormat | None:
+        """Set if the tensor is stored in a format that runs as it is."""
+        return self._derived[name].format if name in self._derived else None
+
     def shape(self, name: str) -> Shape:
-        return tuple(self._tensors[name].get_shape())
+        return self._derived[name].shape if name in self._derived else tuple(self._tensors[name].get_shape())
+
+    def stored(self, name: str) -> Any:
+        """The tensor as safetensors gives it, to be read by slicing."""
+        if self._tensors[name].get_dtype() == "BF16":
+            import ml_dtypes  # noqa: F401 (It teaches NumPy the type, and takes half a second.)
+        return self._tensors[name]
 
     def check(self, name: str, shape: Shape) -> None:
         if name not in self:
             raise FormatError(f"it lacks {name}, which its configuration calls for")
-        if (dtype := self._tensors[name].get_dtype()) not in _FLOATS:
+        if name not in self._derived and (dtype := self._tensors[name].get_dtype()) not in _FLOATS:
             raise UnsupportedError(f"{name} is {dtype}; use a bf16, f16 or f32 checkpoint")
         if self.shape(name) != shape:
             raise FormatError(
@@ -62,13 +89,15 @@ class Shards:
 
     def read(self, name: str, rows: slice | None = None) -> Array:
         """As f32: the whole tensor, or some rows of the matrix whose rows are its last axis."""
-        tensor, shape = self._tensors[name], self.shape(name)
-        if tensor.get_dtype() == "BF16":
-            import ml_dtypes  # noqa: F401 (It teaches NumPy the type, and takes half a second.)
+        if derived := self._derived.get(name):
+            return derived.read(rows or slice(0, math.prod(derived.shape[:-1])))
+        tensor, shape = self.stored(name), self.shape(name)
         if rows is None or len(shape) < 2:
             return np.asarray(tensor[...], np.float32)
         inner = math.prod(shape[1:-1])
         first, count = rows.start // inner, rows.stop - rows.start
+        if len(shape) == 3 and (start := rows.start - first * inner) + count <= inner:
+            return np.asarray(tensor[first : first + 1, start : start + count][0], np.float32)
         matrix = tensor[first : -(-rows.stop // inner)].reshape(-1, shape[-1])
         return np.asarray(matrix[rows.start - first * inner :][:count], np.float32)
 

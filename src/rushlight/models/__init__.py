@@ -9,7 +9,7 @@ from typing import Any
 from rushlight.checkpoints.gguf_files import Gguf
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import UnsupportedError
-from rushlight.models import granite, llama, mistral, qwen2, qwen3
+from rushlight.models import gpt_oss, granite, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from rushlight.models.family import Family
 from rushlight.models.gguf import GgufSettings
 from rushlight.models.multimodal import ENCODER_TENSORS, is_multimodal, text_config
@@ -17,8 +17,11 @@ from rushlight.models.multimodal import ENCODER_TENSORS, is_multimodal, text_con
 FAMILIES: tuple[type[Family], ...] = (
     llama.Llama,
     mistral.Mistral,
+    mixtral.Mixtral,
     qwen2.Qwen2,
     qwen3.Qwen3,
+    qwen3_moe.Qwen3Moe,
+    gpt_oss.GptOss,
     granite.Granite,
     granite.Granite4,
 )
@@ -48,7 +51,10 @@ def _text_family(values: Mapping[str, Any], file: str) -> Family:
     if classes and classes not in ([name] for name in known):
         raise UnsupportedError(f"the architecture {classes} is not implemented; {supported}")
     config = Settings(family.defaults | dict(values), file)
-    config.require_fixed(_QUANTIZED, "; use the model's original bf16, f16 or f32 checkpoint, or a GGUF file")
+    if config.section("quantization_config").get("quant_method") not in family.quant_methods:
+        config.require_fixed(
+            _QUANTIZED, "; use the model's original bf16, f16 or f32 checkpoint, or a GGUF file"
+        )
     return family(config)
 
 

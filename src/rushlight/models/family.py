@@ -22,6 +22,8 @@ class Family:
     defaults: ClassVar[dict[str, Any]] = {}
     """What Transformers assumes where `config.json` is silent."""
     gguf_architectures: ClassVar[tuple[str, ...]] = ()
+    quant_methods: ClassVar[tuple[str, ...]] = ()
+    """Those of `quantization_config` that are particular to it."""
     ignored_tensors: str = r".*\.rotary_emb\.inv_freq"
     """A pattern for the tensors that a checkpoint may hold and the model does not read."""
 

@@ -26,6 +26,13 @@ DECODER_NAMES = {
     "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
     "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
 }
+EXPERT_NAMES = {
+    "model.layers.{}.mlp.gate": "blk.{}.ffn_gate_inp",
+    "model.layers.{}.mlp.experts.gate_proj": "blk.{}.ffn_gate_exps",
+    "model.layers.{}.mlp.experts.up_proj": "blk.{}.ffn_up_exps",
+    "model.layers.{}.mlp.experts.gate_up_proj": "blk.{}.ffn_gate_up_exps",
+    "model.layers.{}.mlp.experts.down_proj": "blk.{}.ffn_down_exps",
+}
 
 
 class GgufSettings(Settings):
@@ -74,6 +81,14 @@ class GgufSettings(Settings):
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": "blk.0.attn_output.bias" in self.tensors,
             "mlp_bias": "blk.0.ffn_down.bias" in self.tensors,
+        }
+
+    def experts_config(self) -> dict[str, Any]:
+        return {
+            "num_local_experts": self.count("expert_count"),
+            "num_experts_per_tok": self.count("expert_used_count"),
+            "moe_intermediate_size": self.get("expert_feed_forward_length")
+            or self.get("feed_forward_length"),
         }
 
     def _rope_parameters(self) -> dict[str, Any]:

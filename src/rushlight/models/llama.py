@@ -119,6 +119,8 @@ class Llama(Family):
 
     @classmethod
     def config_from_gguf(cls, gguf: GgufSettings) -> dict[str, Any]:
+        if gguf.architecture == "llama" and gguf.get("expert_count"):
+            return gguf.decoder_config() | gguf.experts_config() | {"model_type": "mixtral"}
         gguf.require_fixed({"expert_count": (0,)})
         return gguf.decoder_config() | {"model_type": cls.model_types[0]}
 
