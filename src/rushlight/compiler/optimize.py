@@ -22,6 +22,7 @@ from rushlight.passes.merge_linears import merge_linears
 from rushlight.passes.narrow_rows import narrow_rows
 from rushlight.passes.recognize_attention import recognize_attention
 from rushlight.passes.recognize_norms import recognize_norms
+from rushlight.passes.recognize_paired_rope import recognize_paired_rope
 from rushlight.passes.recognize_rope import recognize_rope
 from rushlight.passes.relayout_weights import relayout_weights
 from rushlight.passes.simplify_attention import simplify_attention
@@ -40,6 +41,7 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
         fold_constants,
         recognize_norms,
         recognize_rope,
+        recognize_paired_rope,
         recognize_attention,
         simplify_attention,
         compose_views,
