@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from rushlight.testing import Call, Case, Dim, randn, suite, values
+from rushlight.testing import Call, Case, Dim, integers, randn, suite, uniform, values
 
 et_vk, llama = torch.ops.et_vk, torch.ops.llama
 CONTEXT = 12
@@ -27,6 +27,52 @@ class Cached(nn.Module):
         llama.update_cache(k, self.keys, start)
         llama.update_cache(v, self.values, start)
         return llama.custom_sdpa(q, self.keys, self.values, start, mask, 0.0, mask is None)
+
+
+class Ring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(2, 5, 2, 4))
+
+    def forward(self, update, indices):
+        llama.update_cache_with_indices(update, self.cache, 0, indices)
+        return self.cache + 1
+
+
+def quantized_attention(mask, *parts):
+    """`parts` are the codes of q, k and v, then the zero points and scales of each."""
+    swapped = [part.transpose(1, 2).contiguous() for part in parts]
+    attend = llama.custom_quantized_sdpa
+    return {
+        "causal": attend(*parts[:3], 2, None, 0.0, True, None, *parts[3:]),
+        "masked": attend(*parts[:3], 0, mask, 0.0, False, 0.3, *parts[3:]),
+        "heads_first": attend(*swapped[:3], 2, None, 0.0, True, None, *swapped[3:], True),
+    }
+
+
+@suite(golden_dtype="float32")
+def other_caches():
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+    yield Case(
+        "ring",
+        Ring(),
+        [randn(2, 2, 2, 4), values([[0, 1], [3, 2]])],
+        calls=[
+            Call(),
+            Call(None, values([[4, 0], [3, 4]])),
+            Call(None, values([[5, 0], [0, 1]]), error="range"),
+        ],
+        via="portable",
+    )
+    rows = [(1, 3, 4), (1, 6, 2), (1, 6, 2)]
+    codes = [integers(*row, 8, low=-128, high=128, dtype="int8") for row in rows]
+    steps = [
+        part
+        for row in rows
+        for part in (integers(*row, 1, low=-9, high=9, dtype="int8"), uniform(*row, 1, low=0.005, high=0.02))
+    ]
+    yield Case("quantized", quantized_attention, [randn(3, 6), *codes, *steps], via="portable")
 
 
 @suite(golden_dtype="float32")
