@@ -7,9 +7,10 @@ import tracemalloc
 import pytest
 
 import rushlight
+from rushlight.formats.xn01 import NODE_FIELDS
 from rushlight.ops import LOWERINGS
 from tests.support import fuzzing
-from tests.support.llama_export import export_llama
+from tests.support.llama_export import XNNPACK_8DA4W, export_llama
 from tests.support.pte_writer import Delegate
 
 
@@ -24,17 +25,28 @@ def mutations(seed, count):
     return (fuzzing.mutate(seed, generator, places) for _ in range(count))
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("target", fuzzing.TARGETS)
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [
+        *((target, 300) for target in fuzzing.TARGETS),
+        *(pytest.param(target, 3000, marks=pytest.mark.slow) for target in ("pte", "ptd", "vk00")),
+    ],
+)
 def test_mutations_of_small_files(target, count):
     for seed in fuzzing.seeds(target):
         fuzzing.TARGETS[target](seed)
         assert 0 < sum(1 for _ in plans_of(target, mutations(seed, count))) < count
 
 
-@pytest.mark.slow
-def test_mutations_of_an_exported_llama():
-    seed = export_llama(quantize="4w").path.read_bytes()
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param({"quantize": "4w"}, id="vulkan", marks=pytest.mark.slow),
+        pytest.param(XNNPACK_8DA4W, id="xnnpack", marks=pytest.mark.heavy),
+    ],
+)
+def test_mutations_of_an_exported_llama(recipe):
+    seed = export_llama(**recipe).path.read_bytes()
     assert 0 < sum(1 for _ in plans_of("pte", mutations(seed, 150))) < 150
 
 
@@ -50,12 +62,19 @@ def test_every_op_with_random_arguments(count):
     assert planned > len(LOWERINGS) * count // 5
 
 
-def peak_bytes(blobs):
+@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.heavy)])
+def test_every_xnnpack_node_with_random_arguments(count):
+    generator = random.Random(count)
+    nodes = (fuzzing.random_node(kind, generator) for kind in [*NODE_FIELDS] * count)
+    assert sum(1 for _ in plans_of("xn01", nodes)) > len(NODE_FIELDS) * count // 5
+
+
+def peak_bytes(blobs, target="vk00"):
     """The most memory that planning takes. A delegate's length says whether its inputs are dynamic."""
     both = [blob + bytes(-len(blob) % 8 + static) for blob in blobs for static in (0, 4)]
     tracemalloc.start()
     try:
-        for _ in plans_of("vk00", both):
+        for _ in plans_of(target, both):
             pass
         return tracemalloc.get_traced_memory()[1]
     finally:
@@ -85,6 +104,13 @@ def test_every_op_with_vast_arguments():
         fuzzing.random_call(op, random.Random(f"{op}{i}"), vast=True) for op in LOWERINGS for i in (0, 1)
     ]
     assert peak_bytes(calls) < fuzzing.VAST // 2
+
+
+@pytest.mark.heavy
+def test_every_xnnpack_node_with_vast_arguments():
+    generator = random.Random(0)
+    nodes = [fuzzing.random_node(kind, generator, vast=True) for kind in [*NODE_FIELDS] * 3]
+    assert peak_bytes(nodes, "xn01") < fuzzing.VAST // 2
 
 
 @pytest.mark.parametrize("sizes", [lambda x: "text", lambda x: [x], lambda x: [1.5]])

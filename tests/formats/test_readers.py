@@ -9,6 +9,7 @@ from rushlight.formats.records import MOST_AXES
 from tests.support import programs, pte_writer
 from tests.support.fuzzing import around, plan
 from tests.support.pte_writer import Delegate, Method
+from tests.support.xnnpack_writer import ABSENT, XnnGraph, per_channel, per_group, per_tensor, per_token
 
 
 def refused(method, match):
@@ -45,6 +46,53 @@ def test_a_delegate_counts_each_time_that_it_is_called():
     method.returns(method.delegate(chain(200), method.input((2,)), shape=(2,)))
     method.calls *= pte.MOST_OPS // 100
     refused(method, r"more than 200\d\d ops")
+
+
+def test_an_xnnpack_delegate_counts_each_time_that_it_is_called():
+    graph, method = XnnGraph(), Method()
+    x = graph.input((2,))
+    for _ in range(200):
+        graph.node("Abs", x, x := graph.tensor((2,)), 0)
+    blob = graph.returns(x).blob()
+    method.returns(method.delegate(blob, method.input((2,)), shape=(2,), backend="XnnpackBackend"))
+    method.calls *= pte.MOST_OPS // 100
+    refused(method, r"more than 200\d\d ops")
+
+
+def test_an_xnnpack_delegate_must_write_every_result_of_its_call():
+    graph, method = XnnGraph(), Method()
+    graph.input((2,))
+    method.returns(method.delegate(graph.blob(), method.input((2,)), shape=(2,), backend="XnnpackBackend"))
+    refused(method, "do not match its call")
+
+
+CODES = np.ones((3, 4), np.int8)
+
+
+@pytest.mark.parametrize(
+    ("weight", "flags", "match"),
+    [
+        (lambda graph: graph.constant(CODES, per_channel([1, 1])), 0, "too short"),
+        (lambda graph: graph.constant(CODES, per_channel([1, 1, 1], axis=2)), 0, "axis 2 of 2"),
+        (lambda graph: graph.constant(CODES, per_group([1] * 12, 3)), 0, "scales .* do not fit"),
+        (lambda graph: graph.constant(CODES, per_group([1] * 12, 0)), 0, "scales .* do not fit"),
+        (lambda graph: graph.constant(CODES, per_tensor(0)), 0, "scales .* do not fit"),
+        (lambda graph: graph.constant(CODES, per_token()), 0, "scales .* do not fit"),
+        (lambda graph: graph.constant(CODES[0], per_channel([1] * 3), int4_shape=(3, 3)), 0, "too short"),
+        (lambda graph: graph.tensor((1,) * (MOST_AXES + 1)), 0, f"the limit is {MOST_AXES}"),
+        (lambda graph: graph.tensor((2**30, 2**30)), 0, "damaged"),
+        (lambda graph: graph.tensor((3, 4)), 0, "read before it is computed"),
+        (lambda graph: 99, 0, "value 99"),
+        (lambda graph: graph.constant(CODES.T, per_tensor(1)), 0, "FullyConnected: .* inner sizes"),
+        (lambda graph: graph.constant(CODES, per_tensor(1)), 4, "FullyConnected has the flags 0x4"),
+    ],
+)
+def test_damaged_xnnpack_graphs(weight, flags, match):
+    graph = XnnGraph()
+    x, y = graph.input((2, 4)), graph.tensor((2, 3))
+    graph.node("FullyConnected", x, weight(graph), ABSENT, y, flags)
+    with pytest.raises(rushlight.Error, match=match):
+        plan(graph.returns(y).program())
 
 
 def test_a_list_counts_each_time_that_it_is_passed():

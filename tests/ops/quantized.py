@@ -12,7 +12,7 @@ import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.nn import functional
 
-from rushlight.testing import Call, Case, Dim, integers, randn, suite, uniform
+from rushlight.testing import Call, Case, Dim, integers, randn, suite, uniform, values
 from tests.support.quantization import near_codes
 
 decomposed = torch.ops.quantized_decomposed
@@ -60,6 +60,20 @@ def with_pt2e(module, examples, shapes, *, bits):
     observed = prepare_pt2e(captured, vulkan_quantizer.VulkanQuantizer().set_global(config))
     observed(*examples)
     return convert_pt2e(observed)
+
+
+@suite(golden_dtype="float32")
+def through_halves():
+    """The model's own conversion rounds, and is not taken for the exporter's `force_fp16`."""
+    for name, options in (("plain", {}), ("forced", {"force_fp16": True})):
+        yield Case(
+            name,
+            lambda x: (x.half().float(), x.abs().half().float() + x),
+            [values([1000.3, 70000.0, 3.3])],
+            export_options=options,
+            atol=1e-6,
+            rtol=1e-6,
+        )
 
 
 @suite(golden_dtype="float32")

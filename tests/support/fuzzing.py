@@ -2,7 +2,7 @@
 
 Coverage-guided, with `pip install atheris`; any further files named are added to the seeds:
 
-    python -m tests.support.fuzzing pte|ptd|vk00 CORPUS_FOLDER [SEED ...] -max_total_time=600
+    python -m tests.support.fuzzing pte|ptd|vk00|xn01 CORPUS_FOLDER [SEED ...] -max_total_time=600
 """
 
 import contextlib
@@ -27,10 +27,12 @@ from rushlight.api.load import read_model
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.records import Tensor
 from rushlight.formats.vk00 import read_delegate
+from rushlight.formats.xn01 import NODE_FIELDS, read_graph
 from rushlight.ops import LOWERINGS
 from rushlight.plan.profile import BASELINE
 from tests.support import programs
 from tests.support.pte_writer import Delegate, Method, pte
+from tests.support.xnnpack_writer import ABSENT, XnnGraph, per_channel, per_group, per_tensor, per_token
 
 VAST = 1 << 27
 _DTYPES = ["float32", "float16", "int32", "int64", "bool", "int8", "uint8"]
@@ -125,8 +127,84 @@ def random_call(op: str, generator: random.Random, *, text: str = "text", vast: 
     return graph.returns(graph.call(op, *arguments, shape=(), dtype=rarely(_DTYPES, usual))).blob()
 
 
+def plan_xnnpack(blob: bytes):
+    """Plan a program that calls an XNNPACK delegate as it asks to be called."""
+    graph, method = read_graph("", memoryview(blob), {}), Method()
+
+    def declare(positions, make):
+        tensors = [graph.values[position].tensor for position in positions]
+        shapes = [[min(size, 2**31 - 1) for size in tensor.shape] for tensor in tensors]
+        dtypes = [x.dtype.value if x.dtype.value in _DTYPES else "float32" for x in tensors]
+        return [make(*declared, dynamic=len(blob) % 8 == 0) for declared in zip(shapes, dtypes, strict=True)]
+
+    inputs, outputs = declare(graph.inputs, method.input), declare(graph.outputs, method.tensor)
+    method.delegates.append(("XnnpackBackend", blob))
+    method.instruct(2, 0, [*inputs, *outputs])
+    return plan(pte(forward=method.returns(*outputs)))
+
+
+def random_node(kind: str, generator: random.Random, *, vast: bool = False) -> bytes:
+    """An XNNPACK delegate with one node, whose tensors and options mostly suit one another."""
+    graph, choose = XnnGraph(), generator.choice
+    size, results = choose([2, 4]), []
+
+    def rarely(odd, plain):
+        return choose(odd) if generator.random() < 0.05 else plain
+
+    def shape():
+        return [rarely([0, 1, 3], size) for _ in range(rarely(range(7), 4))]
+
+    def operand():
+        sizes, steps = shape(), choose([None, None, per_tensor(0.5, choose([0, 3]))])
+        if vast and sizes and generator.random() < 0.6:
+            return graph.input([VAST, *[1] * (len(sizes) - 1)])
+        if generator.random() < 0.6:
+            return graph.input(sizes, "int8" if steps else choose(["float32", "float16"]), steps)
+        steps = choose([steps, per_channel([0.5] * size, rarely(range(5), 0))])
+        return graph.constant(np.ones(sizes, "int8" if steps else "float32"), steps)
+
+    def result():
+        steps = rarely([per_token(axes) for axes in (-1, 1, 3, 9)], choose([None, per_tensor(0.1)]))
+        results.append(graph.tensor(shape(), "int8" if steps else "float32", steps))
+        return results[-1]
+
+    def field(name):
+        usual = {"padding": 0, "extra": 0, "flags": 0, "before": 1, "after": 0, "starts": 0, "shape": size}
+        if name in ("input", "output"):
+            return rarely([ABSENT, 0], operand() if name == "input" else result())
+        if name in ("filler", "slope", "alpha"):
+            return rarely([math.inf, math.nan], 0.5)
+        if name == "order":
+            return rarely([[0], [1, 1, 2, 3]], generator.sample(range(4), 4))
+        if name in ("before", "after", "starts", "shape"):
+            return [rarely(_EDGES, usual[name]) for _ in shape()]
+        return rarely([*_EDGES, VAST], usual.get(name, 1))
+
+    fields = [field(name) for name in NODE_FIELDS[kind].split()]
+    graph.node(kind, *fields, bounds=choose([None, (0, 6), (math.nan, -math.inf)]))
+    return graph.returns(*results).blob()
+
+
+def xnnpack_network() -> XnnGraph:
+    """A static int8 convolution, a pool, and a product of dynamic int8 with 4-bit weights."""
+    graph, steps = XnnGraph(), per_tensor(0.1, -3)
+    x, image = graph.input((2, 2, 4, 4)), graph.tensor((2, 4, 4, 2))
+    graph.node("StaticTranspose", 4, [0, 2, 3, 1], x, image, 0)
+    graph.node("Convert", image, codes := graph.tensor((2, 4, 4, 2), "int8", steps), 0)
+    filters = graph.constant(np.ones((8, 1, 1, 2), np.int8), per_channel([0.5] * 8))
+    bias = graph.constant(np.ones(8, np.int32), per_channel([0.05] * 8))
+    mixed, pooled = graph.tensor((2, 4, 4, 8), "int8", steps), graph.tensor((2, 2, 2, 8), "int8", steps)
+    graph.node("Conv2d", *[0] * 4, *[1] * 6, 2, 8, 1, 0, 0, codes, filters, bias, mixed, 0, bounds=(0, 6))
+    graph.node("MaxPooling2d", *[0] * 4, *[2] * 4, 1, 1, mixed, pooled, 0)
+    graph.node("StaticReshape", 2, [0, 32], pooled, rows := graph.tensor((2, 32), "int8", steps), 0)
+    graph.node("Convert", rows, rounded := graph.tensor((2, 32), "int8", per_token()), 0)
+    weight = graph.constant(np.ones((4, 16), np.uint8), per_group([0.25] * 4, 32), int4_shape=(4, 32))
+    graph.node("FullyConnected", rounded, weight, ABSENT, y := graph.tensor((2, 4)), 0)
+    return graph.returns(y)
+
+
 _NEEDS_WEIGHTS = programs.layer(external=True)
-TARGETS = {"pte": plan, "ptd": plan_with_weights, "vk00": plan_delegate}
+TARGETS = {"pte": plan, "ptd": plan_with_weights, "vk00": plan_delegate, "xn01": plan_xnnpack}
 
 
 def seeds(target: str) -> list[bytes]:
@@ -135,6 +213,8 @@ def seeds(target: str) -> list[bytes]:
         return [programs.layer_weights()]
     if target == "pte":
         return [programs.layer(), programs.counter()]
+    if target == "xn01":
+        return [xnnpack_network().blob()]
     return [programs.layer_delegate().blob()]
 
 
@@ -173,6 +253,8 @@ def _fuzz(target: str, corpus: str, *arguments: str) -> None:
     others = [Path(name).read_bytes() for name in arguments if not name.startswith("-")]
     if target == "vk00":
         others += [random_call(op, random.Random(op)) for op in LOWERINGS]
+    if target == "xn01":
+        others += [random_node(kind, random.Random(f"{kind}{i}")) for kind in NODE_FIELDS for i in range(4)]
     for number, seed in enumerate([*seeds(target), *others]):
         Path(corpus, f"seed{number}").write_bytes(seed)
     flags = ["-timeout=30", "-rss_limit_mb=1024", *(name for name in arguments if name.startswith("-"))]

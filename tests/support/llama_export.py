@@ -28,6 +28,8 @@ FAMILIES = {
         "norm_eps": 1e-6,
     },
 }
+# As ExecuTorch's guide exports a model.
+XNNPACK_8DA4W = {"backend": "xnnpack", "quantize": "8da4w", "quantize_embedding": True}
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ class _Recipe:
     quantize_embedding: bool
     seed: int
     calls: tuple[int, ...]
+    backend: str
+    quantize_cache: bool
+    window: int | None
 
     def __post_init__(self):
         if self.family not in FAMILIES:
@@ -99,14 +104,19 @@ def export_llama(
     quantize_embedding: bool = False,
     seed: int = 0,
     calls: tuple[int, ...] = (7, 1, 1, 1),
+    backend: str = "vulkan",
+    quantize_cache: bool = False,
+    window: int | None = None,
 ) -> LlamaExport:
-    """Export a random model for Vulkan, with the quantised eager module's logits for each call.
+    """Export a random model, with the logits of each call.
 
+    For "vulkan" they are the quantised eager module's, and for "xnnpack" those of ExecuTorch's runtime.
     `max_tokens` is the most tokens one call may pass, and `calls` gives each call's token count.
+    With a `window`, each layer attends to that many tokens, which it keeps in a ring.
     """
     recipe = _Recipe(
         family, dim, layers, heads, kv_heads, head_dim, hidden, vocabulary, context, max_tokens,
-        quantize, group, quantize_embedding, seed, tuple(calls),
+        quantize, group, quantize_embedding, seed, tuple(calls), backend, quantize_cache, window,
     )  # fmt: skip
     folder = CACHE / f"{family}-{quantize or 'f32'}-{_cache_key(recipe)}"
     if not folder.exists():
@@ -141,6 +151,7 @@ def _fill_cache(recipe, folder):
 
 
 def _export(recipe, scratch, entry):
+    import executorch
     import torch
     from executorch.examples.models.llama import export_llama_lib as exporter
 
@@ -150,23 +161,33 @@ def _export(recipe, scratch, entry):
     Path(config.base.params).write_text(json.dumps(_params(recipe)))
     torch.save(_random_weights(recipe, generator), config.base.checkpoint)
 
-    # A module of its own, so that these calls leave nothing in the exported KV cache.
-    eager = exporter._prepare_for_llama_export(config).model
+    # The exporter calls flatc by name, and the environment may not be activated.
+    tools = [*(f"{root}/data/bin" for root in executorch.__path__), sysconfig.get_path("scripts")]
+    with mock.patch.dict(os.environ, PATH=os.pathsep.join([*tools, *os.get_exec_path()])):
+        exporter.export_llama(config)
+
+    oracle = _oracle(recipe, config)
     arrays, position = {}, 0
     for i, length in enumerate(recipe.calls):
         tokens = torch.randint(recipe.vocabulary, (1, length), generator=generator)
         input_pos = torch.tensor([position])
         with torch.no_grad():
-            logits = eager(tokens, {"input_pos": input_pos})
+            logits = oracle(tokens, input_pos)
         arrays |= {f"tokens{i}": tokens, f"input_pos{i}": input_pos, f"expected{i}": logits}
         position += length
     np.savez(entry / "calls.npz", **{name: tensor.numpy() for name, tensor in arrays.items()})
 
-    # The exporter calls flatc by name, and the environment may not be activated.
-    with mock.patch.dict(
-        os.environ, PATH=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    ):
-        exporter.export_llama(config)
+
+def _oracle(recipe, config):
+    import executorch.kernels.quantized  # noqa: F401 (the runtime needs its embedding kernels)
+    from executorch.examples.models.llama import export_llama_lib as exporter
+    from executorch.runtime import Runtime
+
+    if recipe.backend == "vulkan":  # ExecuTorch's wheel cannot run these.
+        eager = exporter._prepare_for_llama_export(config).model
+        return lambda tokens, input_pos: eager(tokens, {"input_pos": input_pos})
+    method = Runtime.get().load_program(Path(config.export.output_name)).load_method("forward")
+    return lambda *inputs: method.execute(inputs)[0].clone()
 
 
 @functools.cache
@@ -227,5 +248,8 @@ def _exporter_config(recipe, scratch, output):
     config.quantization.qmode = recipe.quantize
     config.quantization.group_size = recipe.group
     config.quantization.embedding_quantize = f"4,{recipe.group}" if recipe.quantize_embedding else None
-    config.backend.vulkan.enabled = True
+    config.model.quantize_kv_cache = recipe.quantize_cache
+    config.model.local_global_attention = [recipe.window] if recipe.window else None
+    getattr(config.backend, recipe.backend).enabled = True
+    config.backend.xnnpack.extended_ops = recipe.backend == "xnnpack"
     return config

@@ -14,11 +14,13 @@ def quick_exports_in_children(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_slice_of_the_suite_passes_on_swiftshader():
-    command = [sys.executable, "-m", "rushlight.testing.conformance", "--sample=24", "--adapter=swiftshader"]
+@pytest.mark.parametrize(("delegate", "cases"), [("vulkan", 24), ("xnnpack", 4)])
+def test_a_slice_of_the_suite_passes_on_swiftshader(delegate, cases):
+    command = [sys.executable, "-m", "rushlight.testing.conformance", "--adapter=swiftshader"]
+    command += [f"--delegate={delegate}", f"--sample={cases}"]
     done = subprocess.run(command, env=on_swiftshader(), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "24 cases" in done.stdout
+    assert f"{cases} cases" in done.stdout
 
 
 @pytest.mark.slow

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats import vk00, xn01
 from rushlight.formats.flatbuffer import Table, pick, unpack
 from rushlight.formats.ptd import look_up, named_segments, read_segments
 from rushlight.formats.records import Call, Data, References, Tensor, dtype_of
-from rushlight.formats.vk00 import Delegate, read_delegate
+
+Delegate: TypeAlias = vk00.Delegate | xn01.Graph
 
 _DTYPES = {
     0: DType.U8,
@@ -24,7 +27,10 @@ _DTYPES = {
     11: DType.BOOL,
     15: DType.BF16,
 }
-_BACKEND = "VulkanBackend"
+_BACKENDS: dict[str, Callable[[str, memoryview, Mapping[str, memoryview]], Delegate]] = {
+    "VulkanBackend": vk00.read_delegate,
+    "XnnpackBackend": xn01.read_graph,
+}
 _KERNEL, _DELEGATE, _FREE = 1, 2, 5
 _EXTERNAL = 1
 
@@ -79,7 +85,7 @@ def _check_work(methods: Sequence[Method], most: int) -> None:
             )
 
 
-def _uses(methods: Sequence[Method]) -> Iterator[tuple[list[object], tuple[int, ...]]]:
+def _uses(methods: Sequence[Method]) -> Iterator[tuple[Sequence[object], tuple[int, ...]]]:
     """The arguments of each call that tracing will make, with the table of values that they index."""
     for method in methods:
         yield method.values, method.inputs + method.outputs
@@ -87,7 +93,7 @@ def _uses(methods: Sequence[Method]) -> Iterator[tuple[list[object], tuple[int, 
             yield method.values, call.arguments
             if isinstance(call, DelegateCall):
                 delegate = call.delegate
-                yield delegate.values, delegate.inputs + delegate.outputs
+                yield delegate.values, (*delegate.inputs, *delegate.outputs)
                 yield from ((delegate.values, inner.arguments) for inner in delegate.calls)
 
 
@@ -98,7 +104,7 @@ class _Reader:
         self._segments = read_segments(data, base, root.tables(4))
         self._named = {**external, **named_segments(root.tables(7), self._segments)}
         self._inline_delegates = [table.bytes(0) for table in root.tables(3)]
-        self._delegates: dict[tuple[bool, int], Delegate] = {}
+        self._delegates: dict[tuple[str, bool, int], Delegate] = {}
         self._unclaimed = len(data)
         constants = root.table(5)
         self._constants = self._pieces(constants) if constants else []
@@ -137,21 +143,25 @@ class _Reader:
         return Method(name, values, table.scalars(3, "i"), table.scalars(4, "i"), calls)
 
     def _delegate(self, name: str, table: Table) -> Delegate:
-        if (backend := table.string(0)) != _BACKEND:
+        if (backend := table.string(0)) not in _BACKENDS:
             raise UnsupportedError(
                 f"it is delegated to {backend[:60]!r}; "
-                "export it with VulkanPartitioner, or with no partitioner"
+                "export it with VulkanPartitioner, XnnpackPartitioner or no partitioner"
             )
         if (place := table.table(1)) is None:
             raise FormatError("it is damaged: a delegate has no data")
-        in_segment, number = key = bool(place.scalar(0, "b")), place.scalar(1, "I")
+        in_segment, number = bool(place.scalar(0, "b")), place.scalar(1, "I")
+        key = backend, in_segment, number
         if key not in self._delegates:  # Identical partitions share a blob.
             blob = pick(self._segments if in_segment else self._inline_delegates, number, "delegate blob")
             self._unclaimed -= len(blob)
             if self._unclaimed < 0:
                 raise FormatError("it is damaged: its delegates overlap")
-            self._delegates[key] = read_delegate(name, blob, self._named)
-        return replace(self._delegates[key], name=name)
+            self._delegates[key] = _BACKENDS[backend](name, blob, self._named)
+        if isinstance(delegate := self._delegates[key], xn01.Graph):
+            return delegate
+        forced = any(spec.string(0) == "force_fp16" and any(spec.bytes(1)[:1]) for spec in table.tables(2))
+        return replace(delegate, name=name, forced_fp16=forced)
 
     def _value(self, tag: int, table: Table) -> object:
         match tag:

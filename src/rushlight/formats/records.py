@@ -51,7 +51,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.bits // 8
+        """Each row of int4 codes starts at a whole byte."""
+        return math.prod(self.shape[:-1]) * -(-math.prod(self.shape[-1:]) * self.dtype.bits // 8)
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError
-from rushlight.formats.flatbuffer import Table, pick, span, unpack
-from rushlight.formats.ptd import look_up
+from rushlight.formats.delegates import Blob
+from rushlight.formats.flatbuffer import Table, pick
 from rushlight.formats.records import Call, Data, References, SymInt, Tensor, dtype_of
 
 _DTYPES = dict(
     enumerate([DType.BOOL, DType.U8, DType.I8, DType.I32, DType.F16, DType.F32, DType.F64, DType.I64])
 )
-_NAMED = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -26,27 +25,14 @@ class Delegate:
     calls: list[Call]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    forced_fp16: bool = False
+    """Whether the exporter was told to declare f32 tensors as f16."""
 
 
-def read_delegate(name: str, blob: memoryview, named: Mapping[str, memoryview]) -> Delegate:
-    if bytes(blob[4:8]) != b"VH00":
-        raise FormatError("it is damaged: a Vulkan delegate has no header")
-    start, size, inline_start, inline_size = unpack(blob, 10, "IIIQ")
-    flatbuffer = span(blob, start, size)
-    if bytes(flatbuffer[4:8]) != b"VK00":
-        raise FormatError(
-            "its Vulkan delegate is not of the version VK00; export it with ExecuTorch 1.4 to 1.6"
-        )
-    inline = span(blob, inline_start, inline_size) if inline_size else blob[:0]
-    root = Table.root(flatbuffer)
-
-    def constant(table: Table) -> Data:
-        offset = table.scalar(0, "Q")
-        if offset == _NAMED:
-            return look_up(named, table.string(2))
-        return Data(f"{name} at {offset}", span(inline, offset, table.scalar(1, "Q")))
-
-    constants = [constant(table) for table in root.tables(5)]
+def read_delegate(name: str, data: memoryview, named: Mapping[str, memoryview]) -> Delegate:
+    blob = Blob(name, data, named, "VH00", "VK00")
+    root = blob.root
+    constants = [blob.constant(table) for table in root.tables(5)]
     return Delegate(
         name,
         values=[_value(*table.union(0), constants) for table in root.tables(2)],

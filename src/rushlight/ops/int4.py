@@ -23,7 +23,7 @@ def linear_q4gsw(x: Value, packed: Value, scales: Value, group: int, bias: Value
     if group < 1 or scales.rank != 2 or not expr.provably_le(rows, scales.shape[1]):
         raise ShapeError(f"the scales {scales} do not fit the 4-bit weight {packed}")
     by_row = ir.transpose(ir.narrow(scales, 1, 0, rows))
-    weight = stored_weight(_codes(packed, x.shape[-1], low_first=True), by_row, group)
+    weight = stored_weight(int4_codes(packed, x.shape[-1], low_first=True), by_row, group)
     return with_bias(ir.linear(x, weight), bias, -1)
 
 
@@ -44,7 +44,7 @@ def linear_dq8ca_q4gsw(
 
 @lowers("et_vk.linear_qcs4w")
 def linear_qcs4w(x: Value, packed: Value, scales: Value) -> Value:
-    codes = _codes(packed, x.shape[-1], low_first=False)
+    codes = int4_codes(packed, x.shape[-1], low_first=False)
     return ir.linear(x, stored_weight(codes, ir.unsqueeze(scales, 1), expr.upper(codes.shape[1])))
 
 
@@ -52,17 +52,17 @@ def linear_qcs4w(x: Value, packed: Value, scales: Value) -> Value:
 def embedding_q4gsw(
     packed: Value, scales: Value, _group: int, indices: Value, low_first: bool = False
 ) -> Value:
-    return embedding_byte(_codes(packed, low_first=low_first), scales, None, -8, 7, indices)
+    return embedding_byte(int4_codes(packed, low_first=low_first), scales, None, -8, 7, indices)
 
 
 @lowers("quantized_decomposed.embedding_4bit", "quantized_decomposed.embedding_4bit.dtype")
 def embedding_4bit(
     packed: Value, scales: Value, zeros: Value | None, low: int, high: int, indices: Value, *_: object
 ) -> Value:
-    return embedding_byte(_codes(packed, low_first=False), scales, zeros, low, high, indices)
+    return embedding_byte(int4_codes(packed, low_first=False), scales, zeros, low, high, indices)
 
 
-def _codes(packed: Value, columns: Size | None = None, *, low_first: bool) -> Value:
+def int4_codes(packed: Value, columns: Size | None = None, *, low_first: bool) -> Value:
     """The codes in bytes `[N, K / 2]`, less any padding after `columns`."""
     stored = packed.op
     if not isinstance(stored, Constant) or packed.dtype.bits != 8 or packed.rank != 2:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats import vk00, xn01
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.pte import DelegateCall, Method
 from rushlight.formats.records import Call, References, Tensor
 from rushlight.frontends.pte.names import delegated_name, outer_name
 from rushlight.frontends.pte.scope import Scope
+from rushlight.frontends.pte.xnnpack import call_xnnpack
 
 
 def op_names(method: Method) -> Iterator[str]:
     for call in method.calls:
-        if isinstance(call, DelegateCall):
-            yield from (delegated_name(inner.name) for inner in call.delegate.calls)
-        else:
+        if not isinstance(call, DelegateCall):
             yield outer_name(call.name)[0]
+        elif isinstance(call.delegate, vk00.Delegate):
+            yield from (delegated_name(inner.name) for inner in call.delegate.calls)
 
 
 def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Graph:
@@ -33,10 +35,12 @@ def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Grap
             scope.set(position, _scalar_input(trace, number, record, is_read=_is_read(method, position)))
     updates: dict[ir.Value, ir.Value] = {}
     for call in method.calls:
-        if isinstance(call, DelegateCall):
-            updates |= _call_delegate(scope, call, cache_dtype)
-        else:
+        if not isinstance(call, DelegateCall):
             _call_kernel(scope, call)
+        elif isinstance(call.delegate, xn01.Graph):
+            call_xnnpack(scope, call.delegate, call.arguments)
+        else:
+            updates |= _call_vulkan(scope, call.delegate, call.arguments, cache_dtype)
     outputs, literals = [], {}
     for number, result in enumerate(map(scope.get, method.outputs)):
         if isinstance(result, ir.Value | expr.Expr):
@@ -91,9 +95,8 @@ def _call_kernel(scope: Scope, call: Call) -> None:
     scope.call(name, arguments, results)
 
 
-def _check_arity(call: DelegateCall) -> None:
-    delegate = call.delegate
-    extra = len(delegate.inputs) + len(delegate.outputs) - len(call.arguments)
+def _check_arity(delegate: vk00.Delegate, arguments: Sequence[int]) -> None:
+    extra = len(delegate.inputs) + len(delegate.outputs) - len(arguments)
     if extra > 0 and delegate.outputs:
         record = pick(delegate.values, delegate.outputs[0], "value")
         what = f" ({record.dtype}{list(record.shape)})" if isinstance(record, Tensor) else ""
@@ -108,21 +111,32 @@ def _check_arity(call: DelegateCall) -> None:
         )
 
 
-def _call_delegate(outer: Scope, call: DelegateCall, cache_dtype: DType) -> dict[ir.Value, ir.Value]:
-    delegate = call.delegate
-    _check_arity(call)
+def _call_vulkan(
+    outer: Scope, delegate: vk00.Delegate, arguments: Sequence[int], cache_dtype: DType
+) -> dict[ir.Value, ir.Value]:
+    _check_arity(delegate, arguments)
     # The exporter narrows int64 to int32 and, with force_fp16, f32 to f16. Undo both, so that an overflow
     # is reported as int64's are, and sums keep their precision.
     widened = {DType.I32: DType.I64}
-    if DType.F16 not in map(outer.dtype, call.arguments):
+    if delegate.forced_fp16:
         widened[DType.F16] = DType.F32
     scope = Scope(delegate.name, delegate.values, cache_dtype, widened)
-    for inner, position in zip(delegate.inputs, call.arguments, strict=False):
+    for inner, position in zip(delegate.inputs, arguments, strict=False):
         scope.set(inner, outer.get(position))
     for op in delegate.calls:
         if not op.arguments:
             raise FormatError(f"it is damaged: {op.name} has no result")
-        scope.call(delegated_name(op.name), op.arguments[:-1], scope.members(op.arguments[-1]))
-    for inner, position in zip(delegate.outputs, call.arguments[len(delegate.inputs) :], strict=True):
+        *operands, result = op.arguments
+        scope.call(delegated_name(op.name), operands, scope.members(result))
+        if delegate.forced_fp16 and _converts_floats(op, scope):
+            scope.set(result, ir.cast(scope.get(result), DType.F16))
+    for inner, position in zip(delegate.outputs, arguments[len(delegate.inputs) :], strict=True):
         outer.set(position, scope.get(inner))
     return scope.updates
+
+
+def _converts_floats(op: Call, scope: Scope) -> bool:
+    """With force_fp16 the model's own `.half()` reads as f16 to f16. The exporter drops idle conversions."""
+    ends = [scope.record(position) for position in (op.arguments[0], op.arguments[-1])]
+    are_halves = all(isinstance(end, Tensor) and end.dtype is DType.F16 for end in ends)
+    return are_halves and delegated_name(op.name) in ("aten._to_copy", "dim_order_ops._to_dim_order_copy")

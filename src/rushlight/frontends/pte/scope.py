@@ -63,7 +63,9 @@ class Scope:
             case Tensor() if _place(record):
                 return ir.reshape(self._values[self._base(position)], record.shape)
             case Tensor() if record.data is not None or 0 in record.shape:
-                self._values[position] = self._constant(record)
+                self._values[position] = ir.cast(
+                    stored(record), self._widened.get(record.dtype, record.dtype)
+                )
                 return self._values[position]
             case Tensor() | SymInt() | References():
                 raise FormatError("it is damaged: a value is read before it is computed")
@@ -96,7 +98,9 @@ class Scope:
         record = self.record(position)
         if not isinstance(record, Tensor):
             raise FormatError("it is damaged: an op writes into what is not a tensor")
-        dtype = self._cache_dtype if cache and record.dtype.is_float else self.dtype(position) or record.dtype
+        # A cache with one number for each head holds a quantised cache's scales, which f16 would coarsen.
+        is_narrowed = cache and record.dtype.is_float and record.shape[-1:] != (1,)
+        dtype = self._cache_dtype if is_narrowed else self.dtype(position) or record.dtype
         is_zero = record.data is None or not _array(record).any()
         initial = None if is_zero else lambda: _array(record)
         state = ir.State(record.name or f"{self._name} value {position}", record.shape, dtype, initial)()
@@ -105,7 +109,8 @@ class Scope:
 
     def call(self, name: str, arguments: Sequence[int], results: Sequence[int]) -> None:
         mutated = [pick(arguments, position, "argument") for position in LOWERINGS[name].mutates]
-        bases = [self._base(position, cache="cache" in name) for position in mutated]
+        # Not `update_cache_with_indices`: a scatter could not report a value that is too large for f16.
+        bases = [self._base(position, cache=name.endswith("cache")) for position in mutated]
         operands = [self.get(position) for position in arguments]
         values = lower(name, operands, [self.dtype(position) for position in results])
         count = len(values) - len(mutated)
@@ -116,13 +121,13 @@ class Scope:
         for base, value in zip(bases, values[count:], strict=True):
             self.set(base, ir.reshape(value, self._values[base].shape))
 
-    def _constant(self, record: Tensor) -> ir.Value:
-        if record.data is None or record.nbytes <= record.dtype.bits // 8:
-            value = ir.constant(_array(record))
-        else:
-            key = record.data.key + (f" in order {record.order}" if _is_permuted(record) else "")
-            value = ir.Constant(key, record.shape, record.dtype, lambda: _array(record))()
-        return ir.cast(value, self._widened.get(record.dtype, record.dtype))
+
+def stored(record: Tensor) -> ir.Value:
+    """A tensor whose elements are in the file."""
+    if record.data is None or record.nbytes <= record.dtype.bits // 8:
+        return ir.constant(_array(record))
+    key = record.data.key + (f" in order {record.order}" if _is_permuted(record) else "")
+    return ir.Constant(key, record.shape, record.dtype, lambda: _array(record))()
 
 
 def _place(record: object) -> tuple[int, ...] | None:

@@ -26,15 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m rushlight.testing.conformance", parents=[device_options()]
     )
     parser.add_argument("suite", nargs="?", default="operators", choices=["operators", "models"])
+    parser.add_argument("--delegate", default="vulkan", choices=["vulkan", "xnnpack"])
     parser.add_argument("--sample", type=int, help="only this many cases, always the same")
     parser.add_argument("--folder", type=Path, help="where the exports are kept")
     parser.add_argument("--no-export", action="store_true", help="only the cases that are there already")
     options = parser.parse_args(argv)
-    name = f"{options.suite}-{options.sample or 'all'}-{version('executorch')}"
+    name = f"{options.suite}-{options.delegate}-{options.sample or 'all'}-{version('executorch')}"
     folder = options.folder or Path(".cache", "conformance", name)
     try:
         with open_device(options) as device:
-            if not (options.no_export or _export(options.suite, folder, options.sample)):
+            if not (options.no_export or _export(options.suite, options.delegate, folder, options.sample)):
                 return 1
             return int(not _run(read_manifest(folder), device, gpu_kernels=options.gpu_kernels))
     except Error as error:
@@ -42,11 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _export(suite: str, folder: Path, sample: int | None) -> bool:
+def _export(suite: str, delegate: str, folder: Path, sample: int | None) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", "-p", "no:cacheprovider"]
     command += ["-p", "no:logging"]  # Its handler would turn on torch's tracing logs.
     command += ["-p", f"{__package__}.plugin", "--pyargs", f"executorch.backends.test.suite.{suite}"]
-    command += [f"--record={folder}", *([f"--sample={sample}"] if sample else [])]
+    command += [f"--record={folder}", f"--delegate={delegate}", *([f"--sample={sample}"] if sample else [])]
     return subprocess.run(command, check=False).returncode in (0, 5)  # 5: all were exported before.
 
 

@@ -26,6 +26,7 @@ flow.all_flows = lambda: {FLOW.name: FLOW}  # The suite has no hook for this.
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--record", type=Path, help="add the cases to this manifest instead of running them")
+    parser.addoption("--delegate", default="vulkan", help="what the recorded cases are exported for")
     parser.addoption("--sample", type=int, help="take only this many cases, always the same")
 
 
@@ -57,7 +58,8 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
     torch.manual_seed(zlib.crc32(_name(item).encode()))
     if (folder := item.config.getoption("record")) is None:
         return (yield)
-    recorder = item.funcargs["test_runner"] = Recorder(folder, _name(item), item.path.parent.name == "models")
+    is_model, delegate = item.path.parent.name == "models", item.config.getoption("delegate")
+    recorder = item.funcargs["test_runner"] = Recorder(folder, _name(item), is_model, delegate)
     yield
     write_manifest(folder, [*_recorded(folder), *recorder.entries])
     return None

@@ -15,6 +15,7 @@ from rushlight.frontends.export import capture, with_flat_results
 from rushlight.frontends.export.exporter import write_pte
 from rushlight.frontends.export.tensors import to_numpy
 from rushlight.testing.conformance.flow import FLOW, TOLERANCE
+from rushlight.testing.conformance.xnnpack import write_xnnpack_pte
 from rushlight.testing.golden import labelled
 from rushlight.testing.manifest import Entry, Expectation, Script, save_entry
 
@@ -26,6 +27,7 @@ class Recorder:
     folder: Path
     case: str
     is_model: bool
+    delegate: str
     entries: list[Entry] = field(default_factory=list)
     _flow = FLOW
 
@@ -43,7 +45,8 @@ class Recorder:
             # An untrained model's outputs can be so small that any result would be within a fixed limit.
             scale = max(float(abs(x).max()) for x in calls[0].outputs.values()) if self.is_model else 1.0
             script = Script(calls, TOLERANCE * min(scale, 1.0), TOLERANCE)
-            entry = save_entry(self.folder, name, write_pte(program, {}), script)
+            pte = write_xnnpack_pte(program) if self.delegate == "xnnpack" else write_pte(program, {})
+            entry = save_entry(self.folder, name, pte, script)
         except Error as error:
             entry = Entry(self.folder, name, required=False, failure=str(error)[:500])
         self.entries.append(entry)
