@@ -1,6 +1,7 @@
-"""Export a Hugging Face Llama-family checkpoint as a 4-bit Vulkan .pte with ExecuTorch's LLM exporter.
+"""Export a Hugging Face Llama-family checkpoint as a 4-bit .pte with ExecuTorch's LLM exporter.
 
     python examples/export_llm.py smollm2_4w.pte
+    python examples/export_llm.py smollm2_8da4w.pte --backend xnnpack
 
 Needs `executorch` and `transformers` in an activated environment: the exporter calls `flatc` by name.
 """
@@ -71,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path, help="the .pte file to write")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--backend", default="vulkan", choices=["vulkan", "xnnpack"], help="the delegate")
     parser.add_argument("--context", type=int, default=1024, help="tokens the KV cache holds")
     parser.add_argument("--chunk", type=int, default=128, help="most tokens in one call")
     args = parser.parse_args()
@@ -89,10 +91,15 @@ def main() -> None:
     config.model.use_kv_cache = True
     config.model.use_sdpa_with_kv_cache = True
     config.model.enable_dynamic_shape = True
-    config.quantization.qmode = "4w"
     config.quantization.group_size = 32
     config.quantization.embedding_quantize = "4,32"
-    config.backend.vulkan.enabled = True
+    if args.backend == "vulkan":
+        config.quantization.qmode = "4w"
+        config.backend.vulkan.enabled = True
+    else:  # XNNPACK's 4-bit products take only activations that are rounded to 8 bits.
+        config.quantization.qmode = "8da4w"
+        config.backend.xnnpack.enabled = True
+        config.backend.xnnpack.extended_ops = True
     config.export.max_context_length = args.context
     config.export.max_seq_length = args.chunk + 1  # The exporter's bound is exclusive.
     config.export.output_name = str(args.output)
