@@ -97,10 +97,10 @@ class Heads:
             kernel.reader("load_lane", lanes)
         return kernel
 
-    def read_heads(self, kernel: Kernel, *, value_tile: int = 4) -> None:
+    def read_heads(self, kernel: Kernel, *, tile: int = 4, value_tile: int = 4) -> None:
         """Readers of quads of q, k and v."""
-        for name, operand, tile in zip("qkv", self.task.node.inputs, (4, 4, value_tile), strict=False):
-            kernel.reader(f"load_{name}", operand, run=4, tile=self.edges(tile))
+        for name, operand, step in zip("qkv", self.task.node.inputs, (tile, tile, value_tile), strict=False):
+            kernel.reader(f"load_{name}", operand, run=4, tile=self.edges(step))
 
     def write_results(self, kernel: Kernel, *, tile: int = 4) -> None:
         kernel.writer("store", run=4, tile=self.edges(tile))

@@ -5,20 +5,67 @@ $ include "attention/softmax.wgsl"
 // {{ tile_rows }} rows stream the keys {{ tile_keys }} at a time through an online softmax. A row is one query of one
 // of the heads that share a key head. A thread owns four rows, held as a vec4, and 1/{{ lanes }} of their
 // keys and of their channels.
+$ if sliced
+// These heads are too wide to stage whole, so queries and keys pass {{ 4 * depth }} channels at a time, and values
+// {{ value_keys }} keys at a time.
+$ endif
 $ set teams = tile_rows // 4
-$ set stride = [quads, columns * lanes] | max + 1
-var<workgroup> staged_q: array<vec4f, {{ quads * 4 * teams }}>;
-var<workgroup> staged: array<vec4f, {{ tile_keys * stride }}>;  // The keys, then the values.
+$ set width = columns * lanes
+$ set query_stride = 4 * teams + sliced
+var<workgroup> staged_q: array<vec4f, {{ depth * query_stride }}>;
+var<workgroup> staged: array<vec4f, {{ [tile_keys * (depth + 1), value_keys * (width + 1)] | max }}>;  // The keys, then the values.
 var<workgroup> weights: array<vec4f, {{ tile_keys * (teams + 1) }}>;
 var<workgroup> exchange: array<vec4f, {{ threads }}>;
 
-$ macro stage(reader, width)
-$ for i in range(0, tile_keys * width, threads)
-    if ({{ "true" if i + threads <= tile_keys * width else "thread < %d" % (tile_keys * width - i) }}) {
+$ macro stage(reader, first_key, count, first_quad, width)
+$ for i in range(0, count * width, threads)
+    if ({{ "true" if i + threads <= count * width else "thread < %d" % (count * width - i) }}) {
       let i = thread + {{ i }};
-      staged[i / {{ width }} * {{ stride }} + i % {{ width }}] = {{ reader }}(batch, slot_of(sequence, first + i / {{ width }}), key_head, i % {{ width }});
+      let slot = slot_of(sequence, {{ first_key }} + i / {{ width }});
+      staged[i / {{ width }} * {{ width + 1 }} + i % {{ width }}] = {{ reader }}(batch, slot, key_head, {{ first_quad }} + i % {{ width }});
     }
 $ endfor
+$ endmacro
+
+$ macro stage_queries(first_quad)
+  for (var d = lane; d < {{ depth }}; d += {{ lanes }}) {
+    let block = transpose(mat4x4f({% for r in range(4) %}load_q(batch, row_of(sequence, query[{{ r }}]), head[{{ r }}], {{ first_quad }} + d), {% endfor %}));
+$ for c in range(4)
+    staged_q[d * {{ query_stride }} + {{ c * teams }} + team] = block[{{ c }}] * {{ scale }};
+$ endfor
+  }
+$ endmacro
+
+$ macro add_scores(first_quad)
+{{ stage("load_k", "first", tile_keys, first_quad, depth) }}
+    workgroupBarrier();
+$ for d in range(depth)
+    {
+$ for c in range(4)
+      let q{{ c }} = staged_q[{{ d * query_stride + c * teams }} + team];
+$ endfor
+$ for j in range(tile_keys // lanes)
+      let k{{ j }} = staged[(lane + {{ j * lanes }}) * {{ depth + 1 }} + {{ d }}];
+      score{{ j }} = fma(q3, k{{ j }}.wwww, fma(q2, k{{ j }}.zzzz, fma(q1, k{{ j }}.yyyy, fma(q0, k{{ j }}.xxxx, score{{ j }}))));
+$ endfor
+    }
+$ endfor
+$ endmacro
+
+$ macro add_values(first_key)
+    workgroupBarrier();
+$ for key in range(value_keys)
+    {
+      let weight = weights[({{ first_key }} + {{ key }}) * {{ teams + 1 }} + team];
+$ for c in range(columns)
+      let v{{ c }} = staged[{{ key * (width + 1) + c * lanes }} + lane];
+$ for r in range(4)
+      sum{{ r }}_{{ c }} = fma(vec4f(weight[{{ r }}]), v{{ c }}, sum{{ r }}_{{ c }});
+$ endfor
+$ endfor
+    }
+$ endfor
+    workgroupBarrier();
 $ endmacro
 
 fn run(group: i32, thread: i32) {
@@ -37,12 +84,9 @@ fn run(group: i32, thread: i32) {
   let starts = vec4i({% for r in range(4) %}start_of_keys(sequence, query[{{ r }}]), {% endfor %});
   let ends = vec4i({% for r in range(4) %}end_of_keys(sequence, query[{{ r }}]), {% endfor %});
 
-  for (var d = lane; d < {{ quads }}; d += {{ lanes }}) {
-    let block = transpose(mat4x4f({% for r in range(4) %}load_q(batch, row_of(sequence, query[{{ r }}]), head[{{ r }}], d), {% endfor %}));
-$ for c in range(4)
-    staged_q[(d * 4 + {{ c }}) * {{ teams }} + team] = block[{{ c }}] * {{ scale }};
-$ endfor
-  }
+$ if not sliced
+{{ stage_queries(0) }}
+$ endif
   var largest = vec4f(LOWEST);
   var total = vec4f();
 $ for r in range(4)
@@ -53,25 +97,20 @@ $ endfor
 
   let stop = end_of_keys(sequence, (first_row + {{ tile_rows - 1 }}) / {{ sharing }});
   for (var first = start_of_keys(sequence, first_row / {{ sharing }}); first < stop; first += {{ tile_keys }}) {
-{{ stage("load_k", quads) }}
-    workgroupBarrier();
-
 $ for j in range(tile_keys // lanes)
     let key{{ j }} = first + lane + {{ j * lanes }};
     let visible{{ j }} = (vec4i(key{{ j }}) >= starts) & (vec4i(key{{ j }}) < ends);
     var score{{ j }} = vec4f();
 $ endfor
-$ for d in range(quads)
-    {
-$ for c in range(4)
-      let q{{ c }} = staged_q[{{ (d * 4 + c) * teams }} + team];
-$ endfor
-$ for j in range(tile_keys // lanes)
-      let k{{ j }} = staged[(lane + {{ j * lanes }}) * {{ stride }} + {{ d }}];
-      score{{ j }} = fma(q3, k{{ j }}.wwww, fma(q2, k{{ j }}.zzzz, fma(q1, k{{ j }}.yyyy, fma(q0, k{{ j }}.xxxx, score{{ j }}))));
-$ endfor
+$ if sliced
+    for (var slice = 0; slice < {{ quads }}; slice += {{ depth }}) {
+{{ stage_queries("slice") }}
+{{ add_scores("slice") }}
+      workgroupBarrier();
     }
-$ endfor
+$ else
+{{ add_scores(0) }}
+$ endif
     var raised = largest;
 $ for j in range(tile_keys // lanes)
     score{{ j }} = capped4(score{{ j }});
@@ -83,7 +122,9 @@ $ endfor
     exchange[thread] = raised;
     workgroupBarrier();
 
-{{ stage("load_v", columns * lanes) }}
+$ if not sliced
+{{ stage("load_v", "first", tile_keys, 0, width) }}
+$ endif
 $ for other in range(lanes)
     raised = max(raised, exchange[team * {{ lanes }} + {{ other }}]);
 $ endfor
@@ -100,20 +141,14 @@ $ for c in range(columns)
     sum{{ r }}_{{ c }} *= fade[{{ r }}];
 $ endfor
 $ endfor
-    workgroupBarrier();
-
-$ for key in range(tile_keys)
-    {
-      let weight = weights[{{ key * (teams + 1) }} + team];
-$ for c in range(columns)
-      let v{{ c }} = staged[{{ key * stride + c * lanes }} + lane];
-$ for r in range(4)
-      sum{{ r }}_{{ c }} = fma(vec4f(weight[{{ r }}]), v{{ c }}, sum{{ r }}_{{ c }});
-$ endfor
-$ endfor
+$ if sliced
+    for (var part = 0; part < {{ tile_keys }}; part += {{ value_keys }}) {
+{{ stage("load_v", "first + part", value_keys, 0, width) }}
+{{ add_values("part") }}
     }
-$ endfor
-    workgroupBarrier();
+$ else
+{{ add_values(0) }}
+$ endif
   }
 
   exchange[thread] = total;
