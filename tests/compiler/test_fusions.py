@@ -32,8 +32,9 @@ def gain(seed=0, size=K):
     return ir.constant(randn(size, seed=seed))
 
 
-def test_swiglu_is_one_dispatch():
-    assert counts_for(lambda x: project(x, 2) * ir.silu(project(x, 1))) == (1, 2)
+@pytest.mark.parametrize("activation", [ir.silu, ir.gelu_tanh])
+def test_swiglu_and_geglu_are_one_dispatch(activation):
+    assert counts_for(lambda x: project(x, 2) * activation(project(x, 1))) == (1, 2)
 
 
 def test_swiglu_declines_when_the_gate_is_read_elsewhere():

@@ -4,7 +4,7 @@ from rushlight.ir.attention import attention, cached_attention, per_channel, rop
 from rushlight.ir.elementwise import apply, cast, result_type, where, widen
 from rushlight.ir.graph import Graph, Number, Operand, Value
 from rushlight.ir.leaves import Constant, State, constant, full, iota
-from rushlight.ir.matmul import dequantize, dequantize_planes, linear, matmul, silu
+from rushlight.ir.matmul import activate, dequantize, dequantize_planes, gelu_tanh, linear, matmul, silu
 from rushlight.ir.movement import (
     checked_index,
     concat,

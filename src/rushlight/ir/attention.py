@@ -106,6 +106,8 @@ class AppendHeads(Composite):
     """Where the first token goes. Without it the cache is paged, and a last operand gives the slots."""
     interleaved: bool
     norm_eps: float | None
+    norms_values: bool = False
+    """Whether v goes through an RMS norm as well, which has no gain."""
 
     def infer(self, *inputs: Value) -> list[Type]:
         return [inputs[0].type, inputs[3].type, inputs[4].type]
@@ -114,6 +116,7 @@ class AppendHeads(Composite):
         q, k, v, keys, values, cos, sin, *rest = inputs
         if self.norm_eps is not None:
             q, k = (norm(x, select(rest[0], 0, row), self.norm_eps) for row, x in enumerate((q, k)))
+            v = norm(v, None, self.norm_eps) if self.norms_values else v
         if cos.shape[1] != 0:
             q, k = (rope(x, cos, sin, interleaved=self.interleaved) for x in (q, k))
         if self.start is None:

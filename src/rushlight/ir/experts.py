@@ -13,6 +13,9 @@ import numpy as np
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.ir.graph import Live, Primitive, Type, Value
+from rushlight.ir.leaves import constant
+from rushlight.ir.matmul import activate
+from rushlight.ir.reference import computed
 from rushlight.ir.views import narrow
 
 
@@ -60,6 +63,7 @@ class GroupedLinear(Primitive):
     """As for `Linear`. `weight` then holds every gate matrix, and after them every up matrix."""
     paired: bool = False
     """Each expert's up matrix follows its gate matrix instead."""
+    activation: str = "silu"
 
     @property
     def halves(self) -> int:
@@ -82,7 +86,9 @@ class GroupedLinear(Primitive):
             rows = slice(groups[expert], groups[expert + 1])
             y = x[rows] @ matrices[number * to_next].T
             if self.gated:
-                y = y / (1 + np.exp(-y)) * (x[rows] @ matrices[number * to_next + to_up].T)
+                y = computed(activate(self.activation, constant(y))) * (
+                    x[rows] @ matrices[number * to_next + to_up].T
+                )
             result[rows] = y
         return result
 

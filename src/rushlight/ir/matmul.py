@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,14 @@ from rushlight.ir.views import (
     unsqueeze,
 )
 from rushlight.quant import BLOCK, WeightFormat
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+# Each is `x * sigmoid(f(x))`, for this f. `gate.wgsl` has them too.
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "silu": lambda x: x,
+    "gelu_tanh": lambda x: x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE),
+}
 
 
 @dataclass(frozen=True)
@@ -90,9 +99,10 @@ class Linear(Composite):
     norm_eps: float | None = None
     """If set, `x` goes through an RMS norm first, whose gain is a third operand."""
     gated: bool = False
-    """SwiGLU: the result is `silu(first half of the columns) * second half`."""
+    """SwiGLU or GeGLU: the result is `activation(first half of the columns) * second half`."""
     round_eps: float | None = None
     """If set, `x` then goes through `RoundRows`."""
+    activation: str = "silu"
 
     def infer(self, *inputs: Value) -> Type:
         x, weight = inputs[:2]
@@ -108,7 +118,7 @@ class Linear(Composite):
         if not self.gated:
             return y
         half = weight.shape[0] // 2
-        return silu(narrow(y, 1, 0, half)) * narrow(y, 1, half, half)
+        return activate(self.activation, narrow(y, 1, 0, half)) * narrow(y, 1, half, half)
 
 
 def dequantize(codes: Value, scales: Value, group: int) -> Value:
@@ -120,8 +130,17 @@ def dequantize_planes(weight_format: WeightFormat, planes: Sequence[Value]) -> V
     return (DequantizeBlocks(weight_format) if group is None else DequantizeGroups(group))(*planes)
 
 
+def activate(name: str, x: Value) -> Value:
+    return x * apply("sigmoid", ACTIVATIONS[name](x))
+
+
 def silu(x: Value) -> Value:
-    return x * apply("sigmoid", x)
+    return activate("silu", x)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """GELU's tanh approximation. `1 + tanh(u)` is `2 * sigmoid(2u)`, which loses no digits to the sum."""
+    return activate("gelu_tanh", x)
 
 
 def linear(x: Value, weight: Value) -> Value:

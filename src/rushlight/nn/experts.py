@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
@@ -80,19 +80,22 @@ def expert_linear(w: Weights, x: Value, routing: Routing, out_features: int, *, 
     return y
 
 
-def gated_experts(w: Weights, x: Value, routing: Routing, intermediate_size: int) -> Value:
+def gated_experts(
+    w: Weights, x: Value, routing: Routing, intermediate_size: int, activation: str = "silu"
+) -> Value:
     """The weighted sum of each token's gated MLPs. Gate and up may be stored apart, or as `gate_up_proj`."""
     rows, experts = routing.dispatch(x), range(routing.count)
+    gated = GroupedLinear(experts, gated=True, activation=activation)
     if "weight" in w["gate_up_proj"]:
         both = _matrices(w["gate_up_proj"], x, routing, 2 * intermediate_size)
-        hidden = GroupedLinear(experts, gated=True, paired=True)(rows, both, routing.groups)
+        hidden = replace(gated, paired=True)(rows, both, routing.groups)
     else:
         halves = [_matrices(w[name], x, routing, intermediate_size) for name in ("gate_proj", "up_proj")]
         if all(map(weights.is_weight, halves)) and weights.form(halves[0]) == weights.form(halves[1]):
-            hidden = GroupedLinear(experts, gated=True)(rows, weights.stack(halves), routing.groups)
+            hidden = gated(rows, weights.stack(halves), routing.groups)
         else:
             gate, up = (GroupedLinear(experts)(rows, half, routing.groups) for half in halves)
-            hidden = ir.silu(gate) * up
+            hidden = ir.activate(activation, gate) * up
     return routing.combine(expert_linear(w["down_proj"], hidden, routing, expr.upper(x.shape[1])))
 
 

@@ -37,7 +37,7 @@ def elu(x: Value, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1
 def gelu(x: Value, approximate: str = "none") -> Value:
     x = ir.widen(x)
     if approximate == "tanh":
-        return 0.5 * x * (1.0 + ir.apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return ir.gelu_tanh(x)
     return 0.5 * x * (1.0 + ir.apply("erf", x * math.sqrt(0.5)))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.matmul import Linear
 from rushlight.ir.quantization import RoundRows
@@ -11,9 +13,9 @@ def fuse_rounding(graph: Graph) -> Graph:
     uses = graph.use_counts()
     replacements: dict[Value, Value] = {}
     for node in graph.nodes():
-        if isinstance(node.op, Linear) and node.op == Linear(gated=node.op.gated):
+        if isinstance(node.op, Linear) and node.op.norm_eps is None and node.op.round_eps is None:
             x, weight = node.inputs
             if isinstance(x.op, RoundRows) and uses[x] == 1:
-                fused = Linear(gated=node.op.gated, round_eps=x.op.eps)
+                fused = replace(node.op, round_eps=x.op.eps)
                 replacements[node.outputs[0]] = fused(x.inputs[0], weight)
     return substitute(graph, replacements)

@@ -64,6 +64,7 @@ def read_projections(kernel: Kernel, node: Node) -> dict[str, Any]:
     return {
         "rotated_quads": cos.shape[1] // 4,
         "interleaved": op.interleaved,
+        "norms_values": op.norms_values,
         "eps": None if op.norm_eps is None else scalars.literal(op.norm_eps, DType.F32),
     }
 

@@ -12,10 +12,10 @@ fn projected(batch: i32, token: i32, head: i32, quad: i32) -> vec4f {
 
 fn gain(head: i32, quad: i32) -> vec4f { return {{ "load_gain(i32(head >= %d), quad)" % query_heads if eps else "vec4f(1.0)" }}; }
 
-// A quad of a head, normed and rotated unless it is a value. All of a workgroup's threads call it together, and
-// a head's quads go to neighbours.
+// A quad of a head, as attention takes it: values are never rotated. All of a workgroup's threads call it together,
+// and a head's quads go to neighbours.
 fn prepared(batch: i32, token: i32, head: i32, quad: i32, thread: i32) -> vec4f {
-  let given = projected(batch, token, head, quad);
+  var given = projected(batch, token, head, quad);
   var x = given * gain(head, quad);
 $ if rotated_quads
   if (quad < {{ rotated_quads }}) {
@@ -32,7 +32,11 @@ $ if eps
   squares[thread] = dot(given, given);
   workgroupBarrier();
   let total = 0.0{% for i in range(quads) %} + squares[thread - quad + {{ i }}]{% endfor %};
-  x *= float_rsqrt(total / {{ quads * 4 }}.0 + {{ eps }});
+  let factor = float_rsqrt(total / {{ quads * 4 }}.0 + {{ eps }});
+  x *= factor;
+$ if norms_values
+  given *= factor;
+$ endif
 $ endif
   return select(given, x, head < {{ query_heads + key_heads }});
 }

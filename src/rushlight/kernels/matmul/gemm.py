@@ -85,6 +85,7 @@ def _launches(product: Product, tile: Tile) -> list[Launch]:
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),
         halves=product.halves,
+        activation=product.activation,
         a_along_k=product.runs_along_k(product.a),
         b_along_k=product.runs_along_k(product.b),
     )

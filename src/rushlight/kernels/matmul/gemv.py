@@ -123,6 +123,7 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
         format=blocks and blocks.format,
         run=run,
         halves=product.halves,
+        activation=product.activation,
         rounding=rounding,
         eps=product.eps_literal,
         k=k,

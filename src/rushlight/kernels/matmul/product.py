@@ -78,6 +78,11 @@ class Product:
         return 2 if self.gated else 1
 
     @property
+    def activation(self) -> str | None:
+        op = self.task.node.op
+        return op.activation if isinstance(op, Linear | GroupedLinear) else None
+
+    @property
     def flops(self) -> Size:
         return 2 * self.halves * expr.product(self.shape) * self.k
 

@@ -43,6 +43,7 @@ def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
         runs=expr.ceildiv(product.k, run),
         k=product.k,
         halves=product.halves,
+        activation=product.activation,
         rounding=rounding,
         eps=product.eps_literal,
     )

@@ -100,6 +100,7 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),
         halves=product.halves,
+        activation=product.activation,
         a_along_k=product.runs_along_k(product.a),
         b_along_k=product.runs_along_k(product.b),
         format=blocks and blocks.format,
