@@ -10,7 +10,10 @@ import tokenizers
 from rushlight.checkpoints.auto_tokenizer import AutoTokenizer
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.template import ChatTemplate, Messages, Tools, Variables
-from rushlight.core.errors import InputError
+from rushlight.core.errors import InputError, PromptTooLongError
+
+_PIECE = 1 << 14
+"""The characters that are tokenised at a time while a long text is measured."""
 
 
 @dataclass(eq=False)
@@ -24,16 +27,25 @@ class Tokenizer:
     forbidden: Collection[str] = ()
     """The control tokens, if the model asks that a message not be able to write them."""
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """A text that is far too long for `context` tokens is refused before most of it has been read."""
+        if context is not None and len(text) > max(context, _PIECE):
+            self._measure(text, context)
         try:
-            return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+            # Unlike `encode`, it lets other threads run meanwhile.
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except TypeError as error:
             raise InputError("the text is not valid Unicode: it holds a lone surrogate") from error
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {error}") from error
 
     def encode_chat(
-        self, messages: Messages, variables: Variables | None = None, tools: Tools | None = None
+        self,
+        messages: Messages,
+        variables: Variables | None = None,
+        tools: Tools | None = None,
+        *,
+        context: int | None = None,
     ) -> list[int]:
         if self.template is None:
             raise InputError(
@@ -47,7 +59,7 @@ class Tokenizer:
                 "sanitize_control_tokens; take the token out"
             )
         # The template writes the BOS token itself, if the model has one.
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(text, add_special_tokens=False, context=context)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.clean_up(self.backend.decode(ids, skip_special_tokens=True))
@@ -56,6 +68,17 @@ class Tokenizer:
         """The ids of those texts that are tokens which `decode` leaves out."""
         added = self.backend.get_added_tokens_decoder() if texts else {}
         return frozenset(i for i, token in added.items() if token.special and token.content in texts)
+
+    def _measure(self, text: str, context: int) -> None:
+        """Tokenising takes hundreds of bytes for each token, so a long text is counted in pieces."""
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.encode(text[start : start + _PIECE], add_special_tokens=False))
+            if count > 2 * context:  # A cut may split a token, so the count is a little high.
+                raise PromptTooLongError(
+                    f"the prompt is too long: its {len(text)} characters make far more tokens than the "
+                    f"context of {context}; shorten it, or load the model with a longer context"
+                )
 
 
 def read_tokenizer(repository: Repository) -> Tokenizer | None:
