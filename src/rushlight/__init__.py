@@ -14,12 +14,13 @@ _HOMES = {
     "LLM": "llm",
     "Method": "api.program",
     "Program": "api.program",
+    "Tensor": "runtime.tensor",
     "compile": "api.compile",
     "export_pte": "api.export",
     "load": "api.load",
     "verify": "api.verify",
 }
-__all__ = ["LLM", "Device", "Error", "Method", "Program", "compile", "export_pte", "load", "verify"]
+__all__ = ["LLM", "Device", "Error", "Method", "Program", "Tensor", "compile", "export_pte", "load", "verify"]
 
 if TYPE_CHECKING:
     from rushlight.api.compile import compile
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from rushlight.api.program import Method, Program
     from rushlight.api.verify import verify
     from rushlight.llm import LLM
+    from rushlight.runtime.tensor import Tensor
 else:
 
     def __getattr__(name: str) -> object:

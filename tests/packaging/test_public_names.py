@@ -46,7 +46,7 @@ def interface():
     for name in rushlight.__all__:
         exported = getattr(rushlight, name)
         yield f"rushlight.{name}"
-        if name not in ("Error", "Method", "Program"):
+        if name not in ("Error", "Method", "Program", "Tensor"):
             yield from parameters(name, exported)
         if inspect.isclass(exported):
             yield from members(exported)

@@ -16,12 +16,16 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def read_array(value: Any, name: str) -> Array:
+    try:
+        return _from_torch(value) if is_torch(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array: {error}") from error
+
+
 def to_array(value: Any, dtype: DType, position: int) -> Array:
     """Convert within a kind of number, where no value changes but by rounding."""
-    try:
-        array = _from_torch(value) if is_torch(value) else np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"input {position} cannot be read as an array: {error}") from error
+    array = read_array(value, f"input {position}")
     if array.dtype == dtype.numpy:
         return array
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
@@ -37,7 +41,7 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
     return converted
 
 
-def check_rounding(array: Array, position: int) -> str | None:
+def check_rounding(array: Array, name: str) -> str | None:
     """What a float64 input loses as float32, if that is more than its last digits.
 
     It is a loss if a value moves by over a half, or by over a thousandth of the input's range. Both at once,
@@ -51,7 +55,7 @@ def check_rounding(array: Array, position: int) -> str | None:
     worst = moves.argmax()
     loses_units, loses_differences = moves[worst] > 0.5, moves[worst] > spread / 1000 > 0
     loss = (
-        f"input {position} is float64, which the device holds as float32, so {values[worst].item()!r} "
+        f"{name} is float64, which the device holds as float32, so {values[worst].item()!r} "
         f"becomes {rounded[worst].item()!r}; shift or scale it first, or round it to float32 to accept that"
     )
     if np.isinf(moves[worst]) or (loses_units and loses_differences):

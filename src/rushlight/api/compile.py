@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rushlight.api.arrays import is_torch, to_torch
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.export_support import require_package
 from rushlight.api.model import Model
 from rushlight.api.program import Program
 from rushlight.core.dtypes import float_type
 from rushlight.runtime.executor import Executable
+from rushlight.runtime.tensor import Tensor, assign
 
 if TYPE_CHECKING:
     from rushlight.frontends.export import Signature
@@ -25,7 +27,14 @@ class CompiledProgram(Program):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(args, kwargs)
-        return self._signature.unflatten(inputs, self.load_method("forward").execute(inputs))
+        outputs = self.load_method("forward").execute(inputs)
+        changed = self._signature._changed
+        for index, position in enumerate(changed, len(outputs) - len(changed)):
+            if isinstance(target := inputs[position], Tensor):
+                assign(target, outputs[index])
+            elif isinstance(outputs[index], Tensor) and is_torch(target):
+                outputs[index] = to_torch(outputs[index].numpy())
+        return self._signature.unflatten(inputs, outputs)
 
 
 def compile(

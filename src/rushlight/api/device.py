@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
+from rushlight.api.arrays import check_rounding, read_array
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import InputError
 from rushlight.runtime.adapters import Adapter, adapter_number, choose_adapter
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.drivers import claim_drivers
 from rushlight.runtime.stats import Stats
+from rushlight.runtime.tensor import Tensor, upload
 
 
 class Device:
@@ -63,6 +67,18 @@ class Device:
     def stats(self) -> Stats:
         """A snapshot of `live_bytes`, `buffers_created`, `pipelines_created` and `submissions`."""
         return Stats(**vars(self._gpu.stats))
+
+    def tensor(self, array: Any) -> Tensor:
+        """Copy an array, a torch tensor or a nested list to the device.
+
+        A call that has a `Tensor` among its inputs leaves its outputs on the device too.
+        """
+        array = read_array(array, "the tensor")
+        if array.dtype.name not in list(DType):
+            raise InputError(f"a tensor cannot hold {array.dtype}; convert it to float32, int64 or bool")
+        if loss := check_rounding(array, "the tensor"):
+            logging.getLogger("rushlight").warning("rushlight: %s", loss)
+        return upload(self._gpu, array, DType(array.dtype.name))
 
     def close(self) -> None:
         """Free everything on the device. Its programs raise from then on."""

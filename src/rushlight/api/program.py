@@ -14,9 +14,13 @@ import numpy as np
 from rushlight.api.arrays import check_rounding, is_torch, to_array, to_torch
 from rushlight.api.bundle import bundle_plans
 from rushlight.api.model import Model
+from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
+from rushlight.plan import schema
 from rushlight.plan.schema import Port
+from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending, Run
+from rushlight.runtime.tensor import Tensor, as_input
 
 
 class Method:
@@ -36,6 +40,8 @@ class Method:
     def execute(self, inputs: Sequence[Any], outputs: Iterable[int] | None = None) -> list[Any]:
         """Run the method. Torch tensors in give torch tensors out; anything else gives NumPy arrays.
 
+        If any input is a `Tensor`, the outputs stay on the device as `Tensor`s.
+
         Args:
             inputs: one array, tensor or nested list for each input.
             outputs: the indices of the outputs to compute. The others come back as None, and the work that
@@ -48,19 +54,27 @@ class Method:
             )
         if len(inputs) != len(plan.inputs):
             raise InputError(f"{self._name} takes {len(plan.inputs)} inputs, but was given {len(inputs)}")
-        arrays = [
-            to_array(x, port.dtype, i) for i, (x, port) in enumerate(zip(inputs, plan.inputs, strict=True))
-        ]
-        for position, array in enumerate(arrays):
-            if (loss := check_rounding(array, position)) and position not in self._warned:
-                self._warned.add(position)
-                logging.getLogger("rushlight").warning("rushlight: %s", loss)
+        given = [self._input(plan, position, x) for position, x in enumerate(inputs)]
         wanted = None if outputs is None else _output_indices(outputs, len(plan.outputs))
-        self._latest = pending = self._executable.submit(self._name, arrays, wanted)
+        keep = any(isinstance(x, Tensor) for x in inputs)
+        self._latest = pending = self._executable.submit(self._name, given, wanted, keep=keep)
         results = pending.result()
         if any(map(is_torch, inputs)):
             return [to_torch(x) if isinstance(x, np.ndarray) else x for x in results]
         return results
+
+    def _input(self, plan: schema.Method, position: int, value: Any) -> Array | Fed:
+        dtype = plan.inputs[position].dtype
+        if isinstance(value, Tensor):
+            fed = as_input(value, self._executable.gpu, dtype, position)
+            if not any(s.input == position and s.axis is None for s in plan.symbols):
+                return fed
+            value = value.numpy()  # It gives a position or a size, which the host needs.
+        array = to_array(value, dtype, position)
+        if (loss := check_rounding(array, f"input {position}")) and position not in self._warned:
+            self._warned.add(position)
+            logging.getLogger("rushlight").warning("rushlight: %s", loss)
+        return array
 
 
 class Program:

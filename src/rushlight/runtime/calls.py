@@ -9,6 +9,7 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
 from rushlight.plan import integers
 from rushlight.plan.schema import Method, Port
+from rushlight.runtime.owned import Allocation
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Fed:
     """Stands for an input that an earlier call left on the device."""
 
     shape: tuple[int, ...]
+    source: Allocation | None = None
+    """Where to copy it from, unless it is in the input's own buffer already."""
 
 
 def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,13 +16,14 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, Error, InputError
 from rushlight.core.workers import Workers
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
-from rushlight.plan.storage import Storage, decode, encode, joined
+from rushlight.plan.storage import ALIGNMENT, Storage, decode, encode, joined
 from rushlight.runtime.calls import Fed, check_inputs
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Copy, Reading
-from rushlight.runtime.owned import OwnedBuffers
+from rushlight.runtime.owned import Allocation, OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
+from rushlight.runtime.tensor import Tensor
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
 _COPIERS = 4  # More threads copy no faster, since memory is then the limit.
@@ -48,9 +49,14 @@ class Run:
 
 
 class Executable:
-    """A plan's buffers and pipelines. They are freed by `close`, or when nothing refers to it."""
+    """A plan's buffers and pipelines. They are freed by `close`, or when nothing refers to it.
 
-    def __init__(self, gpu: Gpu, plan: Plan, weights: Weights) -> None:
+    Through `pool`, executables on one device share the buffers that have equal keys.
+    """
+
+    def __init__(
+        self, gpu: Gpu, plan: Plan, weights: Weights, pool: MutableMapping[str, Allocation] | None = None
+    ) -> None:
         self.gpu = gpu
         self.plan = plan
         self.state_is_whole = True
@@ -59,6 +65,7 @@ class Executable:
         self._read_on_device = _buffers_in_use(plan)
         self._owned = OwnedBuffers(gpu)
         self._staging = Staging(gpu, self._owned)
+        self._pooled = None if pool is None else dict(pool.items())
         try:
             # Its threads write to mapped memory, so they must end before any buffer is freed.
             with Workers(_COPIERS, "upload") as copiers:
@@ -66,14 +73,17 @@ class Executable:
         except BaseException:
             self.close()
             raise
+        if pool is not None and self._pooled:
+            pool.update(self._pooled)
 
     def _load(self, weights: Weights, copiers: Executor) -> None:
         """Buffers are made, bound and filled while the shaders compile."""
         plan, gpu = self.plan, self.gpu
-        keys = {i: buffer.key for i, buffer in enumerate(plan.buffers) if buffer.key is not None}
+        filled = self._pooled or {}
+        keys = {i: b.key for i, b in enumerate(plan.buffers) if b.key is not None and b.key not in filled}
         is_large = plan.weight_bytes > LARGEST_QUEUED_WRITE
         with gpu.in_use():
-            gpu.reserve(plan.nbytes)
+            gpu.reserve(sum(buffer.size for buffer in plan.buffers if buffer.key not in filled))
             with gpu.pipelines.compiling(plan.shaders) as compiling:
                 self._create_buffers()
                 groups = {name: self._bind(method) for name, method in plan.methods.items()}
@@ -90,7 +100,14 @@ class Executable:
 
     def _create_buffers(self) -> None:
         plan, create = self.plan, self._owned.create
-        self.buffers = [create(buffer.size, "STORAGE|COPY_SRC|COPY_DST") for buffer in plan.buffers]
+        if (found := self._pooled) is not None:
+            keyed = {buffer.key: buffer.size for buffer in plan.buffers if buffer.key is not None}
+            self._pooled = {key: found.get(key) or Allocation(self.gpu, size) for key, size in keyed.items()}
+        pooled = self._pooled or {}
+        self.buffers = [
+            pooled[b.key].buffer if b.key in pooled else create(b.size, "STORAGE|COPY_SRC|COPY_DST")
+            for b in plan.buffers
+        ]
         symbols = max((len(method.symbols) for method in plan.methods.values()), default=0)
         self._symbols = create(Storage.I32.nbytes(symbols), "UNIFORM|COPY_DST")
         flags = max((b.size for b in plan.buffers if b.role is Role.FAULT), default=0)
@@ -114,6 +131,7 @@ class Executable:
     def close(self) -> None:
         self._owned.close()
         self._recorders = {}
+        self._pooled = None
 
     def reset(self) -> None:
         """Put the state back to its start."""
@@ -138,11 +156,13 @@ class Executable:
         inputs: Sequence[Array | Fed],
         outputs: Collection[int] | None = None,
         feed: Mapping[int, int] | None = None,
+        *,
+        keep: bool = False,
     ) -> Pending:
         """Start a call without waiting for it.
 
         `outputs` lists the results to read back. `feed` maps results to the inputs that they become, on
-        the device, for a later call that passes `Fed`.
+        the device, for a later call that passes `Fed`. With `keep`, the results are `Tensor`s instead.
         """
         method, feed = self.plan.methods[name], feed or {}
         registers = check_inputs(method, inputs)
@@ -151,6 +171,7 @@ class Executable:
         sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
         # Outputs may share a buffer, and then the longest wins.
         fetched = {ports[i].buffer: sizes[i] for i in sorted(filter(sizes.get, read), key=sizes.__getitem__)}
+        kept_sizes, fetched = (fetched, {}) if keep else ({}, fetched)
         if method.fault is not None:
             fetched[method.fault] = self.plan.buffers[method.fault].size
         with self.in_use():
@@ -163,8 +184,17 @@ class Executable:
                 Copy(self.buffers[ports[i].buffer], self.buffers[method.inputs[target].buffer], sizes[i])
                 for i, target in feed.items()
             ]
+            kept = {buffer: Allocation(self.gpu, size) for buffer, size in kept_sizes.items()}
+            feeds += [Copy(self.buffers[b], kept[b].buffer, size) for b, size in kept_sizes.items()]
             readings = self._run_and_read(recording, fetched, feeds, method.fault)
-        return Pending(self, method, registers, recording, frozenset(read), readings)
+            readings = readings or (self._fence() if kept else {})
+        return Pending(self, method, registers, recording, frozenset(read), readings, kept if keep else None)
+
+    def _fence(self) -> Readings:
+        """Something to wait for, or else a loop of calls could queue up tensors until memory ran out."""
+        staging = self._staging.take(ALIGNMENT)
+        self.gpu.submit([], [Copy(self.buffers[0], staging, ALIGNMENT)])
+        return {0: (staging, self.gpu.commands.read(staging, ALIGNMENT))}
 
     def write_input(self, name: str, position: int, offset: int, values: Array) -> None:
         """Change an input's elements from `offset` on, for later calls that pass `Fed`."""
@@ -180,6 +210,12 @@ class Executable:
         for port, data in encoded:
             if port.buffer in self._read_on_device:
                 self._staging.write(self.buffers[port.buffer], data)
+        if copies := [
+            Copy(given.source.buffer, self.buffers[port.buffer], _live_bytes(port, registers))
+            for port, given in zip(method.inputs, inputs, strict=True)
+            if isinstance(given, Fed) and given.source and port.buffer in self._read_on_device
+        ]:
+            self.gpu.submit([], copies)
         if method.symbols:
             self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
 
@@ -242,6 +278,8 @@ class Pending:
     recording: Recording
     wanted: frozenset[int]
     readings: Readings
+    kept: Mapping[int, Allocation] | None
+    """For a call whose results stay on the device: the copy of each output's buffer."""
 
     @property
     def run(self) -> Run:
@@ -267,13 +305,24 @@ class Pending:
             port = self.method.outputs[position]
             if isinstance(port, Port):
                 shape = [self.registers[register] for register in port.shape]
+                if self.kept is not None:
+                    results[position] = self._tensor(self.kept.get(port.buffer), shape, port)
+                    continue
                 result = decode(data.get(port.buffer, bytearray()), port.storage, port.dtype, shape)
                 # Equal outputs share a buffer, but the caller may change one of them.
                 results[position] = result.copy() if port.buffer in used else result
                 used.add(port.buffer)
             else:
                 results[position] = port.value
+        if self.kept:
+            self.kept = {}  # A caller may hold this call for its `run`, after it has dropped the tensors.
         return results
+
+    def _tensor(self, memory: Allocation | None, shape: Sequence[int], port: Port) -> Tensor:
+        if memory is None:  # It has no elements.
+            with (gpu := self.executable.gpu).in_use():
+                memory = Allocation(gpu, ALIGNMENT)
+        return Tensor(memory, tuple(shape), port.dtype)
 
 
 def _read(weights: Weights, key: str) -> Sequence[Array]:

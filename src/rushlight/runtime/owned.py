@@ -1,4 +1,4 @@
-"""The buffers that one program holds on a device."""
+"""The buffers that programs and tensors hold on a device."""
 
 from __future__ import annotations
 
@@ -28,3 +28,12 @@ class OwnedBuffers:
     def close(self) -> None:
         self.closed = True
         self._gpu.destroy_buffers(self._buffers)
+
+
+class Allocation:
+    """One buffer that outlives a call or a program. It is freed when nothing refers to it."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.gpu = gpu
+        self._owned = OwnedBuffers(gpu)
+        self.buffer = self._owned.create(size, "STORAGE|COPY_SRC|COPY_DST")
