@@ -5,17 +5,18 @@ python -m benchmarks.chart results.json docs/images/speed.png
 
 import argparse
 import json
+from itertools import cycle
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-BARS = {
-    "llama.cpp (Vulkan)": ("llama.cpp, Vulkan", "#9aa0a6"),
-    "rushlight (wgpu)": ("Rushlight", "#f2a541"),
-    "rushlight (dawn)": ("Rushlight with [dawn]", "#c8551b"),
+COLOURS = {"llama.cpp": ["#9aa0a6", "#5f6368"], "Rushlight": ["#c8551b", "#f2a541", "#f7d08a"]}
+PANELS = {
+    "decode": "Decode, by tokens in the cache",
+    "prefill": "Prefill, by prompt length",
+    "batched": "Decode in all, by sequences",
 }
-PANELS = {"decode": "Decode, by tokens in the cache", "prefill": "Prefill, by prompt length"}
 
 
 def main() -> None:
@@ -23,20 +24,26 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
-    rows = {row["runtime"]: row for row in json.loads(arguments.results.read_text())}
-    drawn = [runtime for runtime in BARS if runtime in rows]
+    rows = json.loads(arguments.results.read_text())
+    shades = {name: cycle(colours) for name, colours in COLOURS.items()}
+    colours, width = [next(shades[row["runtime"].split()[0]]) for row in rows], 0.8 / len(rows)
 
-    figure, panels = plt.subplots(1, len(PANELS), figsize=(10, 3.6), layout="constrained")
+    figure, panels = plt.subplots(1, len(PANELS), figsize=(12, 3.6), layout="constrained")
     for panel, (phase, title) in zip(panels, PANELS.items(), strict=True):
-        for place, runtime in enumerate(drawn):
-            rates, (label, colour) = rows[runtime][phase], BARS[runtime]
-            panel.bar(np.arange(len(rates)) + 0.27 * place, rates.values(), 0.27, label=label, color=colour)
-        panel.set_xticks(np.arange(len(rates)) + 0.135 * (len(drawn) - 1), list(rates))
+        for place, (row, colour) in enumerate(zip(rows, colours, strict=True)):
+            rates = row[phase]
+            panel.bar(
+                np.arange(len(rates)) + width * place,
+                rates.values(),
+                width,
+                label=row["runtime"],
+                color=colour,
+            )
+        panel.set_xticks(np.arange(len(rates)) + width / 2 * (len(rows) - 1), list(rates))
         panel.set(title=title, ylabel="tokens a second")
         panel.spines[["top", "right"]].set_visible(False)
-    first = rows[drawn[0]]
-    figure.suptitle(f"{first['model']} in 4 bits on an {first['device']}")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"{rows[-1]['model']} on an {rows[-1]['device']}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(arguments.image, dpi=100)
 
 

@@ -11,23 +11,16 @@ import math
 import platform
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType, quants
-from rushlight.frontends.hf.checkpoint import open_checkpoint, read_architecture
-from rushlight.frontends.hf.decoder import lazy_tensors
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rushlight.checkpoints.repository import open_repository
-from rushlight.ir.reference import evaluate
-
-
-def ours(model: str, weights: str) -> Callable[[str], np.ndarray]:
-    repository = open_repository(model)
-    tensors = lazy_tensors(open_checkpoint(repository, read_architecture(repository), weights))
-    return lambda name: evaluate([tensors[name]], {}, int)[0]
+from tests.support.checkpoints import as_loaded
 
 
 def q4_0(original: Callable[[str], np.ndarray], name: str) -> np.ndarray:
@@ -54,7 +47,8 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(args.model).encode(text, truncation=True, max_length=args.tokens)
     windows = [window for window in torch.tensor(ids).split(args.window) if len(window) > 1]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    formats = {weights: ours(args.model, weights) for weights in ("f32", "int8", "int4")}
+    folder = args.model if Path(args.model).is_dir() else snapshot_download(args.model, local_files_only=True)
+    formats = {weights: as_loaded(folder, weights).get for weights in ("f32", "int8", "int4")}
     formats["Q4_0"] = partial(q4_0, formats["f32"])
 
     print(f"{args.model}, {len(ids)} tokens of Python {platform.python_version()}'s pydoc_data")

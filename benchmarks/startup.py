@@ -1,9 +1,9 @@
 """From process start to first token beside llama.cpp, and the host memory of a first load. Linux only.
 
-    python -m benchmarks.startup --llama-bench llama-bench
+    python -m benchmarks.startup
 
-It writes a bf16 checkpoint of random weights. Each process is given 32 tokens: first as ids, with no
-vocabulary on either side, and then as text, with a vocabulary of the real one's size on both.
+Both runtimes read one GGUF file of random weights, with a made-up vocabulary of the real one's size, and are
+given 32 tokens. The first load is that of a bf16 checkpoint, which is quantised to int4.
 """
 
 import argparse
@@ -20,46 +20,43 @@ from statistics import median
 from time import perf_counter, sleep
 from typing import Any
 
-from rushlight.frontends.hf.config import read_config
-from rushlight.frontends.hf.random_weights import SHAPES, RandomWeights
-from rushlight.frontends.hf.weights import Part
 from safetensors.numpy import save_file
 
-from benchmarks.peers import llama_cpp
-from benchmarks.vocabulary import make_vocabulary
+from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.random_gguf import write_gguf
+from rushlight.checkpoints.random_tensors import SHAPES, RandomTensors
+from rushlight.checkpoints.tensors import parts_of
 from rushlight.core.dtypes import DType
-from rushlight.runtime.native.libraries import has_dawn
+from tests.support.checkpoints import shapes_of
 
 PROMPT_TOKENS = 32
 
 FIRST_TOKEN = f"""
 import sys
-
-_, folder, library, kind = sys.argv
-if library == "wgpu":
-    sys.modules["wgpudawn"] = None  # As in the default install.
-
 import rushlight
 
-prompt = range({PROMPT_TOKENS}) if kind == "ids" else "ba." * {PROMPT_TOKENS // 2}
-print(rushlight.LLM(folder, weights="int4").generate(prompt, max_tokens=1).tokens, flush=True)
+_, model, library, *weights = sys.argv
+device = rushlight.Device(library=library)
+llm = rushlight.LLM(model, device=device, weights=weights[0] if weights else None)
+prompt = range({PROMPT_TOKENS}) if weights else "ba." * {PROMPT_TOKENS // 2}
+print(llm.generate(prompt, max_tokens=1).tokens, flush=True)
 """
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
-    weights = RandomWeights(DType.BF16)
+    random = RandomTensors("f16")
     tensors = {
-        name: weights.read(Part(name, "values", shape, DType.BF16)).reshape(shape)
-        for name, shape in read_config(config).tensors().items()
+        name: random.read(*parts_of(name, shape, DType.BF16)).astype(DType.BF16.numpy).reshape(shape)
+        for name, shape in shapes_of(config).items()
     }
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
-def start(folder: Path, library: str, prompt: str, watch: Callable[[int], object] | None = None) -> float:
+def start(folder: Path, *arguments: str, watch: Callable[[int], object] | None = None) -> float:
     """Seconds to the first token. `watch` is given the process's id."""
-    command = [sys.executable, "-c", FIRST_TOKEN, str(folder), library, prompt]
+    command = [sys.executable, "-c", FIRST_TOKEN, *arguments]
     environment = os.environ | {"RUSHLIGHT_CACHE": str(folder / "cache")}
     started = perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
@@ -75,7 +72,13 @@ def first_load(folder: Path, library: str) -> tuple[float, float]:
     """Its seconds, and its peak in megabytes."""
     peaks = []
     with ThreadPoolExecutor(1) as pool:
-        seconds = start(folder, library, "ids", lambda pid: peaks.append(pool.submit(peak_megabytes, pid)))
+        seconds = start(
+            folder,
+            str(folder),
+            library,
+            "int4",
+            watch=lambda pid: peaks.append(pool.submit(peak_megabytes, pid)),
+        )
     return seconds, peaks[0].result()
 
 
@@ -100,10 +103,9 @@ def compare(starts: dict[str, Callable[[], float]], repeats: int) -> dict[str, l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=SHAPES, default="llama-3.2-1b")
-    installed = ["wgpu", "dawn"] if has_dawn() else ["wgpu"]
-    parser.add_argument("--libraries", nargs="+", choices=installed, default=installed)
+    parser.add_argument("--libraries", nargs="+", default=["dawn", "wgpu"])
+    parser.add_argument("--peer", type=LlamaCpp.parse, default=LlamaCpp(), metavar="DEVICE[=FOLDER]")
     parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--llama-bench", help="llama.cpp's program, to time it too")
     args = parser.parse_args()
 
     config = SHAPES[args.model]
@@ -111,19 +113,11 @@ def main() -> None:
         folder = write_checkpoint(config, Path(scratch))
         seconds, megabytes = first_load(folder, args.libraries[0])
         print(f"The first load took {seconds:.1f} s, and peaked at {megabytes:.0f} MB.")
-        for prompt, vocabulary in (("ids", None), ("text", make_vocabulary(config["vocab_size"]))):
-            if vocabulary is not None:
-                vocabulary.write_tokenizer(folder)
-            starts = {library: partial(start, folder, library, prompt) for library in args.libraries}
-            if args.llama_bench:
-                gguf = llama_cpp.write_gguf(config, folder / "model.gguf", vocabulary=vocabulary)
-                starts["llama.cpp"] = partial(
-                    llama_cpp.time_to_first_token, gguf, PROMPT_TOKENS, args.llama_bench
-                )
-            for name, times in compare(starts, args.repeats).items():
-                print(
-                    f"{prompt:5} {name:10} {median(times):.3f} s, from {min(times):.3f} to {max(times):.3f}"
-                )
+        gguf = write_gguf(config, folder / "model.gguf")
+        starts = {library: partial(start, folder, str(gguf), library) for library in args.libraries}
+        starts["llama.cpp"] = partial(args.peer.time_to_first_token, gguf, PROMPT_TOKENS)
+        for name, times in compare(starts, args.repeats).items():
+            print(f"{name:10} {median(times):.3f} s, from {min(times):.3f} to {max(times):.3f}")
 
 
 if __name__ == "__main__":

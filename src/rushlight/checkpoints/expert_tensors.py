@@ -1,6 +1,6 @@
 """The many ways in which checkpoints store a layer's experts, brought to one.
 
-Families ask for `experts.<projection>.weight`, which is `[E, out_features, in_features]`, and for its `.bias`.
+Families ask for `experts.<projection>.weight`, which is `[E, out_features, in_features]`, and its `.bias`.
 """
 
 from __future__ import annotations

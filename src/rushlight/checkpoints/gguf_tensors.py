@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -54,9 +55,7 @@ def plus_one(name: str) -> Stored:
 class GgufTensors(Tensors):
     def __init__(self, gguf: Gguf, names: GgufNames) -> None:
         self._gguf = gguf
-        self._names = {
-            ours: Stored(theirs) if isinstance(theirs, str) else theirs for ours, theirs in names.items()
-        }
+        self._stored = partial(stored_as, names)
         if others := sorted({tensor.type for tensor in gguf.tensors.values()} - _FORMS.keys()):
             raise UnsupportedError(
                 f"it holds tensors of type {', '.join(others)}; "
@@ -99,14 +98,14 @@ class GgufTensors(Tensors):
         assert isinstance(form, WeightFormat)
         return _repacked(tensor, stored, part)
 
-    def _stored(self, name: str) -> Stored:
-        """A name that the family does not list is looked up as it is."""
-        numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
-        module, dot, parameter = pattern.rpartition(".")
-        if found := self._names.get(pattern):
-            return replace(found, name=found.name.format(*numbers))
-        found = self._names.get(module, Stored(module))
-        return replace(found, name=found.name.format(*numbers) + dot + parameter)
+
+def stored_as(names: GgufNames, name: str) -> Stored:
+    """A name that the family does not list is looked up as it is."""
+    numbers, pattern = re.findall(r"\.(\d+)\.", name), re.sub(r"\.\d+\.", ".{}.", name)
+    module, dot, parameter = pattern.rpartition(".")
+    found, suffix = (names[pattern], "") if pattern in names else (names.get(module, module), dot + parameter)
+    stored = Stored(found) if isinstance(found, str) else found
+    return replace(stored, name=stored.name.format(*numbers) + suffix)
 
 
 def floats(tensor: GgufTensor) -> Array:
