@@ -54,6 +54,13 @@ def functions():
     yield Case("roundings", each("floor ceil trunc sign isnan isinf reciprocal erf"), [EDGES])
     yield Case("logarithms", each("log log2 log10 log1p expm1"), [EDGES])
     yield Case("angles", each("tan asin acos atan sinh cosh asinh acosh atanh"), [EDGES])
+
+    def special(x):
+        found = each("erfc erfinv lgamma digamma")(x) | {"i0": x.clamp(-88, 88).i0()}
+        return found | {"i0e": torch.special.i0e(x), "ndtri": torch.special.ndtri(x)}
+
+    between = values([0.9999999, 1.9999, 2.0, 2.001, 2.999, 5.5, 8.9, -8.9, -0.75, -20.25])
+    yield Case("special", special, [np.concatenate([EDGES[(EDGES > -1000) | (EDGES < -1e9)], between])])
     yield Case(
         "beyond_the_core_set",
         lambda x: [

@@ -156,3 +156,25 @@ def bags():
         golden_dtype="float32",
         via="compile",
     )
+
+
+@suite()
+def counts():
+    def counted(x, i):
+        tame = (x * 2).round()
+        return {
+            "histc": [x.histc(5, -1, 1), tame.histc(4)],
+            "mode": [tame.mode(0).values, tame[:, :5].mode(1, keepdim=True).indices],
+            "take": x.take(i),
+            "put": x.put(i, x[0, :4], accumulate=True),
+            "index_reduce": x.index_reduce(0, i.abs(), x[:4], "amax", include_self=False),
+        }
+
+    yield Case("counted", counted, [randn(6, 9), values([3, -1, 3, 0])], via="portable")
+    yield Case(
+        "many_bins",
+        lambda x: x.histc(4096, 0, 4096),
+        [integers(2000, high=4097, dtype="float32")],
+        via="compile",
+        heavy=True,
+    )

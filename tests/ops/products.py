@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from math import nan
+from math import inf, nan
 
 import torch
 from torch import nn
@@ -57,4 +57,38 @@ def products():
     )
     yield Case(
         "force_fp16", nn.Linear(12, 7), [randn(2, rows, 12)], export_options={"force_fp16": True}, atol=4e-3
+    )
+
+
+@suite()
+def pairs():
+    def compared(a, b, weight):
+        signs = a[:, 0].sign()
+        losses = [
+            functional.cosine_embedding_loss(a, b, signs, margin=0.1),
+            functional.hinge_embedding_loss(b[:, 0], signs),
+            functional.margin_ranking_loss(a[:, 1], b[:, 1], signs),
+            functional.triplet_margin_loss(a, b, weight[0]),
+        ]
+        return (
+            torch.stack(losses),
+            functional.bilinear(a[:, :3], b, weight, b[0, :2]),
+            a.hypot(b),
+            a.logcumsumexp(1),
+        )
+
+    yield Case("compared", compared, [randn(3, 4), randn(3, 4), randn(2, 3, 4)], via="portable")
+    edges = values([-inf, -inf, 1e30, 0.0, -1e-30, inf, inf, nan])
+    yield Case(
+        "at_the_edges",
+        lambda x, w: (
+            x.hypot(x[:, None]),
+            x.logcumsumexp(0),
+            w.flatten().logcumsumexp(0),
+            functional.bilinear(w, w, w[:3]),
+        ),
+        [edges, randn(80, 2, 2, std=30)],
+        via="compile",
+        heavy=True,
+        rtol=1e-3,
     )

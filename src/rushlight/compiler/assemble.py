@@ -36,7 +36,7 @@ def compile_graphs(graphs: Mapping[str, Graph], profile: Profile) -> tuple[schem
     for name, graph in graphs.items():
         methods[name] = _MethodAssembler(protect_buffers(graph), profile, memory, shaders).assemble()
         memory.release_all()
-    plan = schema.Plan(profile, tuple(memory.buffers), tuple(shaders), methods)
+    plan = schema.Plan(profile, tuple(memory.buffers), tuple(shaders), methods, random_key=memory.random_key)
     validate(plan)
     return plan, memory.weights
 

@@ -13,6 +13,7 @@ from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Shape
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Constant, State
+from rushlight.ir.tracing import random_key
 from rushlight.plan.schema import FAULTS, Buffer, ReadPieces, Role
 from rushlight.plan.storage import Encoded, Storage
 
@@ -40,6 +41,10 @@ class Memory:
         if isinstance(op, State):
             return self._keep(op, Role.STATE, size, op.initial and Encoded([op.initial], storage))
         return self._keep(value, Role.INPUT, size, None)
+
+    @property
+    def random_key(self) -> int | None:
+        return self._lasting.get(random_key())
 
     def fault(self) -> int:
         return self._keep(Role.FAULT, Role.FAULT, Storage.I32.nbytes(len(FAULTS)), None)

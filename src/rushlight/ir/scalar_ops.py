@@ -63,6 +63,23 @@ def _asserted(holds: Array) -> Array:
     return holds
 
 
+def _threefry(*words: Array) -> Array:
+    key_low, key_high, position, stream = (word.astype(np.uint32) for word in words)
+    keys = key_low, key_high, key_low ^ key_high ^ np.uint32(0x1BD11BDA)
+    a, b = position + key_low, stream + key_high
+    for count in range(1, 6):
+        for turn in (13, 15, 26, 6) if count % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + keys[count % 3], b + keys[(count + 1) % 3] + count
+    return np.asarray(a).astype(np.int32)
+
+
+def _scale_fraction(*words: Array) -> Array:
+    high, low, last = (word.astype(np.uint32).astype(np.uint64) for word in words)
+    return np.asarray(high * (last + 1) + (low * (last + 1) >> 32) >> 32).astype(np.int32)
+
+
 def _family(
     typing: Typing, categories: range, functions: dict[str, Callable[..., Array]]
 ) -> dict[str, ScalarOp]:
@@ -108,6 +125,8 @@ SCALAR_OPS = {
             "shift_left": np.left_shift,
             "shift_right": np.right_shift,
             "checked_index": _checked_index,
+            "threefry": _threefry,
+            "scale_fraction": _scale_fraction,
         },
     ),
     "asserted": ScalarOp(Typing.SAME, _asserted, range(1)),
@@ -123,6 +142,7 @@ SCALAR_OPS = {
             "log": np.log,
             "log2": np.log2,
             "log1p": np.log1p,
+            "log_add_exp": np.logaddexp,
             "atan2": np.arctan2,
             "copy_sign": np.copysign,
             "sin": np.sin,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 
 from rushlight.core import expr
-from rushlight.core.dtypes import DType
+from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import Error, ShapeError, UnsupportedError
 from rushlight.core.expr import Size, Symbol
 from rushlight.ir.graph import Graph, Guard, Source, Value
@@ -33,7 +33,7 @@ class _Unified(BaseException):
 class Trace:
     """A graph under construction."""
 
-    def __init__(self, solved: Mapping[str, Size]) -> None:
+    def __init__(self, solved: Mapping[str, Size], seed: Callable[[], Array] | None = None) -> None:
         self.found: dict[str, Size] = {}
         """What the next trace will replace. A size here may name only the symbols that follow it."""
         self._solved = solved
@@ -42,6 +42,11 @@ class Trace:
         self._guards: dict[Guard, None] = {}
         self.assertions: Value | None = None
         """A 0-d bool whose computation makes the model's assertions about data, if it has any."""
+        self.own_updates: dict[Value, Value] = {}
+        """Changes to state that is ours and not the model's."""
+        self.stored_key = self.key = random_key(seed)()
+        """`key` is the one from which random ops draw."""
+        self.draws = 0
 
     def input(self, shape: Sequence[Size], dtype: DType, name: str | None = None) -> Value:
         """The next input. An axis that is a new symbol defines it."""
@@ -107,7 +112,7 @@ class Trace:
                 )
         # Guards with a message of their own come first, since a full cache also makes sizes disagree.
         guards = sorted(self._guards, key=lambda guard: _MISMATCH in guard.message)
-        updates = dict(updates or {})
+        updates = {**(updates or {}), **self.own_updates}
         if self.assertions is not None:  # As state, it is computed whichever outputs a call asks for.
             updates[State("the model's assertions", (), DType.BOOL)()] = self.assertions
         graph = Graph(
@@ -128,11 +133,11 @@ _MISMATCH = "must be equal, but are {left} and {right}"
 _current: ContextVar[Trace] = ContextVar("trace")
 
 
-def trace(build: Callable[[Trace], Graph]) -> Graph:
-    """Run `build`, again until it unifies nothing."""
+def trace(build: Callable[[Trace], Graph], seed: Callable[[], Array] | None = None) -> Graph:
+    """Run `build`, again until it unifies nothing. `seed` gives the random key's first two int32s."""
     solved: dict[str, Size] = {}
     while True:
-        token = _current.set(current := Trace(solved))
+        token = _current.set(current := Trace(solved, seed))
         try:
             return build(current)
         except (_Unified, Error):  # An op may refuse sizes that the next trace will know to be equal.
@@ -144,6 +149,14 @@ def trace(build: Callable[[Trace], Graph]) -> Graph:
             solved = {name: expr.substitute(size, solution) for name, size in solved.items()} | solution
         finally:
             _current.reset(token)
+
+
+def random_key(seed: Callable[[], Array] | None = None) -> State:
+    return State("the random key", (2,), DType.I32, seed)
+
+
+def current_trace() -> Trace:
+    return _current.get()
 
 
 def _active() -> Trace:

@@ -226,6 +226,14 @@ class Kernel:
             Shader(self.name, source, threads, self._bindings.writes), buffers, groups, flops, traffic
         )
 
+    def launch_jobs(self, template: str, jobs: Size, work: Size, **constants: Any) -> Launch:
+        """One thread for each of `jobs`, which does about `work` steps."""
+        threads = self.threads(64)
+        groups = expr.ceildiv(jobs, threads)
+        return self.launch(
+            template, threads=threads, groups=groups, flops=jobs * work, jobs=jobs, **constants
+        )
+
     def threads(self, wanted: int) -> int:
         """The largest power of two up to `wanted` that the device allows in a workgroup."""
         return 1 << min(wanted, self.task.profile.invocations).bit_length() - 1

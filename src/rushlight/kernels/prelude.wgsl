@@ -365,3 +365,45 @@ fn asserted(holds: bool) -> bool {
 fn silu4(x: vec4f) -> vec4f {
   return x * vec4f(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w));
 }
+
+fn log_add_exp(a: f32, b: f32) -> f32 {
+  let high = float_max(a, b);
+  return select(high, high + float_log1p(exp(-abs(a - b))), is_finite(a) & is_finite(b));
+}
+
+fn threefry_round(x: vec2u, turn: u32) -> vec2u {
+  let sum = x.x + x.y;
+  return vec2u(sum, ((x.y << turn) | (x.y >> (32u - turn))) ^ sum);
+}
+
+fn threefry_rounds(x: vec2u, turns: vec4u) -> vec2u {
+  return threefry_round(threefry_round(threefry_round(threefry_round(x, turns.x), turns.y), turns.z), turns.w);
+}
+
+// The first word of Threefry-2x32 with 20 rounds, from Salmon and others' "Parallel random numbers".
+fn threefry(key_low: i32, key_high: i32, position: i32, stream: i32) -> i32 {
+  let key = bitcast<vec3u>(vec3i(key_low, key_high, key_low ^ key_high ^ 0x1bd11bda));
+  let odd = vec4u(13u, 15u, 26u, 6u);
+  let even = vec4u(17u, 29u, 16u, 24u);
+  var x = bitcast<vec2u>(vec2i(position, stream)) + key.xy;
+  x = threefry_rounds(x, odd) + key.yz + vec2u(0u, 1u);
+  x = threefry_rounds(x, even) + key.zx + vec2u(0u, 2u);
+  x = threefry_rounds(x, odd) + key.xy + vec2u(0u, 3u);
+  x = threefry_rounds(x, even) + key.yz + vec2u(0u, 4u);
+  return bitcast<i32>(threefry_rounds(x, odd).x + key.z);
+}
+
+// a * b + c + d in 64 bits, the low word first. It cannot overflow.
+fn wide_product(a: u32, b: u32, c: u32, d: u32) -> vec2u {
+  let low = (a & 0xffffu) * (b & 0xffffu) + (c & 0xffffu) + (d & 0xffffu);
+  let left = (a >> 16u) * (b & 0xffffu) + (c >> 16u) + (low >> 16u);
+  let right = (a & 0xffffu) * (b >> 16u) + (d >> 16u) + (left & 0xffffu);
+  return vec2u(a * b + c + d, (a >> 16u) * (b >> 16u) + (left >> 16u) + (right >> 16u));
+}
+
+// A binary fraction of 64 bits times `last + 1`, rounded down. All are unsigned.
+fn scale_fraction(high: i32, low: i32, last: i32) -> i32 {
+  let words = bitcast<vec3u>(vec3i(high, low, last));
+  let carry = wide_product(words.y, words.z, words.y, 0u).y;
+  return bitcast<i32>(wide_product(words.x, words.z, words.x, carry).y);
+}

@@ -9,6 +9,7 @@ from rushlight.core import expr
 from rushlight.ir.attention import AppendHeads, Attention
 from rushlight.ir.experts import GroupedLinear, RouteTokens
 from rushlight.ir.graph import Primitive
+from rushlight.ir.linalg import Eliminate, Substitute
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
 from rushlight.ir.paged_attention import AppendAndAttend, PagedAttention
@@ -21,6 +22,7 @@ from rushlight.kernels.attention import append_and_attend_routes, attention_rout
 from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.experts import routing_routes
+from rushlight.kernels.linalg import eliminate_routes, substitute_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.recurrent import convolution_routes, delta_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
@@ -46,6 +48,8 @@ FAMILIES: dict[type[Primitive], Family] = {
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
     Scatter: Family(scatter_routes, spare_bindings=2),
+    Eliminate: Family(eliminate_routes),
+    Substitute: Family(substitute_routes, rereads=1),
     Sample: Family(sample_routes, spare_bindings=2),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),

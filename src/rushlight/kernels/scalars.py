@@ -32,6 +32,7 @@ _FLOAT = {
     **{name: f"float_{name}({{0}})" for name in _OWN_UNARY},
     **{name: f"float_{name}({{0}}, {{1}})" for name in _OWN_BINARY},
     "copy_sign": "copy_sign({0}, {1})",
+    "log_add_exp": "log_add_exp({0}, {1})",
     "minimum": "float_min({0}, {1})",
     "maximum": "float_max({0}, {1})",
     "ne": "!float_eq({0}, {1})",
@@ -58,6 +59,8 @@ _INTEGER = {
     "shift_left": "select(0, {0} << u32({1} & 31), u32({1}) < 32u)",
     "shift_right": "{0} >> min(u32({1}), 31u)",
     "checked_index": "checked_index({0}, {1})",
+    "threefry": "threefry({0}, {1}, {2}, {3})",
+    "scale_fraction": "scale_fraction({0}, {1}, {2})",
 }
 _INT64_ESTIMATES = {
     "add": "f32({0}) + f32({1})",

@@ -6,7 +6,6 @@ import math
 
 from rushlight import ir
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import UnsupportedError
 from rushlight.ir import Number, Value
 from rushlight.ops.arithmetic import clamp
 from rushlight.ops.registry import lowers
@@ -63,10 +62,3 @@ def glu(x: Value, dim: int = -1) -> Value:
 @lowers("et_vk.swiglu")
 def swiglu(gate: Value, up: Value) -> Value:
     return ir.silu(gate) * up
-
-
-@lowers("aten.native_dropout")
-def dropout(x: Value, probability: float, train: bool | None = None) -> list[Value]:
-    if train is not False and probability:
-        raise UnsupportedError("dropout is for training; export the model in eval mode")
-    return [x, ir.full(x.shape, True, DType.BOOL)]

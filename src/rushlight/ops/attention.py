@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Shape, Size
 from rushlight.ir import Value
+from rushlight.ops import randomness
+from rushlight.ops.normalization import safe_softmax
 from rushlight.ops.registry import lowers
 
 
@@ -21,7 +25,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     grouped: bool = False,
 ) -> Value:
-    refuse_dropout(dropout)
+    if dropout:
+        return _with_dropout(q, k, v, mask, dropout, causal, scale, grouped)
     if min(q.rank, k.rank, v.rank) < (3 if grouped else 2):
         raise ShapeError(f"attention lacks an axis in {q}, {k} or {v}")
     shared = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (k, v)]
@@ -50,6 +55,29 @@ def scaled_dot_product_attention(
 @lowers("et_vk.sdpa")
 def sdpa(q: Value, k: Value, v: Value, mask: Value | None = None, scale: float | None = None) -> Value:
     return scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+def _with_dropout(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    chance: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Value:
+    """The weights are written out, since no attention kernel draws random numbers."""
+    if grouped:
+        owners = [ir.iota(q.shape[-3]) // (q.shape[-3] // x.shape[-3]) for x in (k, v)]
+        k, v = (ir.take(x, owner, -3, checked=False) for x, owner in zip((k, v), owners, strict=True))
+    scores = ir.matmul(ir.widen(q), ir.transpose(k))
+    scores = scores * (ir.apply("rsqrt", q.shape[-1]) if scale is None else scale)
+    if causal:
+        mask = ir.coordinate(scores.shape[-2:], 1) <= ir.coordinate(scores.shape[-2:], 0)
+    if mask is not None:
+        scores = scores + mask if mask.dtype.is_float else ir.where(mask, scores, -math.inf)
+    return ir.matmul(randomness.dropout(safe_softmax(scores, -1), chance)[0], v)
 
 
 def refuse_dropout(probability: float) -> None:

@@ -26,7 +26,8 @@ def full_like(x: Value, value: Operand, *_: object, dtype: DType) -> Value:
     return full(x.shape, value, dtype=dtype)
 
 
-@lowers("aten.zeros", "aten.empty.memory_format", "aten.empty_strided", "dim_order_ops._empty_dim_order")
+@lowers("aten.zeros", "aten.empty.memory_format", "aten.empty_strided", "aten.empty_permuted")
+@lowers("dim_order_ops._empty_dim_order")
 def zeros(shape: Sequence[Size], *_: object, dtype: DType) -> Value:
     return full(shape, 0, dtype=dtype)
 

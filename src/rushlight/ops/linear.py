@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.ir import Number, Value
@@ -46,6 +49,34 @@ def addbmm(bias: Value, x: Value, y: Value, beta: Number = 1, alpha: Number = 1)
     batch, rows, depth = x.shape
     left = ir.reshape(ir.move_axis(x, 0, 1), (rows, batch * depth))
     return addmm(bias, left, ir.reshape(y, (batch * depth, y.shape[2])), beta, alpha)
+
+
+@lowers("aten.bilinear")
+def bilinear(x: Value, y: Value, weight: Value, bias: Value | None = None) -> Value:
+    outputs, left, right = weight.shape
+    halfway = ir.linear(ir.widen(y), ir.reshape(weight, (outputs * left, right)))
+    product = ir.reshape(halfway, (*y.shape[:-1], outputs, left)) * ir.unsqueeze(ir.widen(x), -2)
+    return ir.reduce("sum", product, [-1]) + (0 if bias is None else bias)
+
+
+@lowers("aten._trilinear")
+def trilinear(
+    a: Value,
+    b: Value,
+    c: Value,
+    a_gaps: Sequence[int],
+    b_gaps: Sequence[int],
+    c_gaps: Sequence[int],
+    summed: Sequence[int],
+    *_: object,
+) -> Value:
+    """A sum over the product of three tensors, each given new axes at its gaps. `bilinear` becomes one."""
+    if [a_gaps, b_gaps, c_gaps, summed] == [[1, 3], [0], [1, 2], [2, 3]]:
+        return bilinear(a, c, b)
+    a, b, c = (
+        reduce(ir.unsqueeze, sorted(gaps), ir.widen(x)) for x, gaps in ((a, a_gaps), (b, b_gaps), (c, c_gaps))
+    )
+    return ir.reduce("sum", a * b * c, summed)
 
 
 def _factor(number: Number, x: Value) -> Number:

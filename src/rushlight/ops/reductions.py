@@ -114,6 +114,11 @@ def cumprod(x: Value, dim: int, *_: object, dtype: DType) -> Value:
     return ir.scan("mul", ir.cast(x, dtype), dim)
 
 
+@lowers("aten.logcumsumexp", "aten._logcumsumexp")
+def logcumsumexp(x: Value, dim: int) -> Value:
+    return ir.scan("log_add_exp", ir.widen(x), dim)
+
+
 def _running_extreme(name: str) -> Callable[[Value, int], list[Value]]:
     def lowering(x: Value, dim: int) -> list[Value]:
         """The position is that of the latest element to equal the extreme."""

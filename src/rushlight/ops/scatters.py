@@ -65,6 +65,21 @@ def scatter_reduce(
     return _reduce_into(x, (1, x.numel, 1), places, updates, reduction, include_self=include_self)
 
 
+@lowers("aten.index_reduce")
+def index_reduce(
+    x: Value, dim: int, indices: Value, source: Value, reduction: str, include_self: bool = True
+) -> Value:
+    folded = around(x, dim)
+    positions = ir.checked_index(indices, folded[1])
+    return _reduce_into(x, folded, positions, source, reduction, include_self=include_self)
+
+
+@lowers("aten.put")
+def put(x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    flat, places, updates = (ir.reshape(v, [v.numel]) for v in (x, indices, source))
+    return ir.reshape(index_put(flat, [places], updates, accumulate), x.shape)
+
+
 @lowers("aten.diagonal_scatter")
 def diagonal_scatter(x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     return _put(x, diagonal(ir.reshape(ir.iota(x.numel), x.shape), offset, dim1, dim2), source)

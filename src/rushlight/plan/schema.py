@@ -29,7 +29,7 @@ FAULTS = {
     "overflow": "an int64 result is outside the device's 32-bit range",
     "division": "an integer is divided by zero",
     "cache": 'a key or value is too large for an f16 cache; load the model with kv_cache="f32"',
-    "assertion": "the inputs break one of the model's assertions, as a class outside one_hot's range does",
+    "assertion": "the inputs break one of the model's assertions, as a bad class or a singular matrix does",
 }
 
 
@@ -157,6 +157,8 @@ class Plan:
     methods: Mapping[str, Method]
     faults: tuple[str, ...] = tuple(FAULTS.values())
     """The message for each word of a fault buffer."""
+    random_key: int | None = None
+    """The state buffer whose first two words decide all random numbers, if any are drawn."""
 
     @property
     def nbytes(self) -> int:

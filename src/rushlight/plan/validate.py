@@ -20,6 +20,7 @@ def validate(plan: Plan) -> None:
     for buffer in plan.buffers:
         _check(0 < buffer.size <= plan.profile.binding_bytes, "a buffer is empty or over the binding limit")
         _check(buffer.size % ALIGNMENT == 0, "a buffer's size is not aligned")
+    _check_within([plan.random_key], plan.buffers, "a buffer")
     for shader in plan.shaders:
         _check(0 < shader.threads <= plan.profile.invocations, f"{shader.kernel} has too many threads")
         _check(len(shader.writes) <= plan.profile.storage_buffers, f"{shader.kernel} binds too many buffers")

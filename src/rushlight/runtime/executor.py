@@ -143,6 +143,14 @@ class Executable:
                     self.gpu.upload(handle, joined(start))
             self.state_is_whole = True
 
+    def manual_seed(self, seed: int) -> None:
+        """Start the random numbers afresh. Without random ops there is nothing to do."""
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise InputError(f"a seed must be an integer from 0 to 2**64 - 1, not {seed!r:.40}")
+        with self.in_use():
+            if self.plan.random_key is not None:
+                self.gpu.upload(self.buffers[self.plan.random_key], np.array([seed], "<u8").view(np.uint8))
+
     def poison_scratch(self) -> None:
         """Fill scratch memory with NaN, so that a test sees any read of what was never written."""
         with self.in_use():

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import lowering_name, tensor_op
+from rushlight.frontends.export.rules import LINALG_RULES
 from rushlight.ops import LOWERINGS, require_lowerings
 
 Rules = dict[Any, Callable[..., Any]]
@@ -28,7 +29,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         raise UnsupportedError(f"it uses control flow ({', '.join(flow)}), which is not supported")
     if not _missing(program) and not any(op._schema.is_mutable for op in _ops(program)):
         return program  # Tracing it again would double the time to compile.
-    table = torch.export.default_decompositions().materialize()
+    table = torch.export.default_decompositions().materialize() | LINALG_RULES
     program = apply_rules(program, table)
     with suppress(UnsupportedError):  # The error below says more: which ops it was trying to remove.
         program = _beyond_core(program, table)
@@ -43,7 +44,7 @@ def _beyond_core(program: ExportedProgram, table: Rules) -> ExportedProgram:
     """
     tried: set[Any] = set()
     for _ in range(_ROUNDS):
-        ops = {op for op in _missing(program) - tried if op in decomposition_table and not _is_random(op)}
+        ops = {op for op in _missing(program) - tried if op in decomposition_table}
         if not ops:
             break
         tried |= ops
@@ -61,18 +62,19 @@ def _is_lowered(op: Any) -> bool:
     return isinstance(op, OpOverload) and lowering_name(op) in LOWERINGS
 
 
-def _is_random(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
-
-
 def _missing(program: ExportedProgram) -> set[Any]:
     return {op for op in _ops(program) if not _is_lowered(op)}
 
 
 def apply_rules(program: ExportedProgram, rules: Rules) -> ExportedProgram:
+    """Apply the rules of the ops that have no lowering."""
+    return apply_every_rule(program, {op: rule for op, rule in rules.items() if not _is_lowered(op)})
+
+
+def apply_every_rule(program: ExportedProgram, rules: Rules) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Torch warns of its own use of pytrees.
-            return program.run_decompositions({op: rule for op, rule in rules.items() if not _is_lowered(op)})
+            return program.run_decompositions(rules)
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error

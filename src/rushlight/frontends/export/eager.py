@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,8 @@ class Eager:
         def call(given: Any, *, only_buffers: bool) -> list[Any]:
             args, kwargs = copy.deepcopy(given)
             try:
-                results = as_arrays(pytree.tree_leaves(module(*args, **kwargs)))
+                with _same_draws():
+                    results = as_arrays(pytree.tree_leaves(module(*args, **kwargs)))
                 return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
             finally:
                 snapshot.restore(only_buffers=only_buffers)
@@ -75,8 +76,16 @@ def _interpret(interpreter: Interpreter, program: ExportedProgram, inputs: Any) 
         next(given) if spec.kind is InputKind.USER_INPUT else held_tensor(program, spec.target)
         for spec in program.graph_signature.input_specs
     ]
-    with torch.no_grad():
+    with torch.no_grad(), _same_draws():
         return interpreter.run(*operands, enable_io_processing=False)
+
+
+@contextmanager
+def _same_draws() -> Iterator[None]:
+    """Makes runs of a model with random ops comparable, and leaves the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def describe(node: Node) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from rushlight import ir
 from rushlight.core import expr
-from rushlight.core.dtypes import DType
+from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
 from rushlight.frontends.export.storage import check_strided
@@ -42,7 +42,14 @@ def trace_program(
 
     `names` are the inputs'. `never_one` are the symbols for which the program holds only from 2 up.
     """
-    return ir.trace(lambda trace: _Tracer(program, cache_dtype, trace, names, never_one).run(probes))
+    return ir.trace(
+        lambda trace: _Tracer(program, cache_dtype, trace, names, never_one).run(probes), cache(_seed)
+    )
+
+
+def _seed() -> Array:
+    """Drawn from torch's generator, and only for a model with random ops, so `torch.manual_seed` fixes it."""
+    return to_numpy(torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu"))
 
 
 class _Tracer:

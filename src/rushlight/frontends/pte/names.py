@@ -6,6 +6,9 @@ from rushlight.ops import LOWERINGS
 
 # Out-variants whose functional overload cannot be read from their name.
 _IRREGULAR = {
+    "aten._linalg_det.result": "aten._linalg_det",
+    "aten._linalg_slogdet.sign": "aten._linalg_slogdet",
+    "aten._linalg_solve_ex.result": "aten._linalg_solve_ex",
     "aten.all.all_out": "aten.all",
     "aten.all.out": "aten.all.dim",
     "aten.any.all_out": "aten.any",
@@ -14,6 +17,8 @@ _IRREGULAR = {
     "aten.div.out_mode": "aten.div.Tensor_mode",
     "aten.empty.out": "aten.empty.memory_format",
     "aten.kthvalue.values": "aten.kthvalue",
+    "aten.linalg_cholesky_ex.L": "aten.linalg_cholesky_ex",
+    "aten.linalg_inv_ex.inverse": "aten.linalg_inv_ex",
     "aten.log_sigmoid_forward.output": "aten.log_sigmoid_forward",
     "aten.max.dim_max": "aten.max.dim",
     "aten.max.out": "aten.max.other",
@@ -24,6 +29,7 @@ _IRREGULAR = {
     "aten.min.dim_min": "aten.min.dim",
     "aten.min.out": "aten.min.other",
     "aten.min.unary_out": "aten.min",
+    "aten.mode.values": "aten.mode",
     "aten.prod.int_out": "aten.prod.dim_int",
     "aten.sort.values": "aten.sort",
     "aten.sort.values_stable": "aten.sort.stable",

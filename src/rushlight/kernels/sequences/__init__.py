@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
@@ -35,15 +34,6 @@ def scatter_routes(task: Task) -> Iterator[Route]:
     yield Route("scatter", lambda: _elect_and_scatter(task))
 
 
-def _launch(kernel: Kernel, template: str, jobs: Size, work: Size, **constants: Any) -> Launch:
-    """One thread for each of `jobs`, which does about `work` steps."""
-    threads = kernel.threads(64)
-    groups = expr.ceildiv(jobs, threads)
-    return kernel.launch(
-        f"sequences/{template}", threads=threads, groups=groups, flops=jobs * work, jobs=jobs, **constants
-    )
-
-
 def _scan(task: Task) -> Launch:
     op, (x, *keys) = task.node.op, task.node.inputs
     assert isinstance(op, Scan)
@@ -56,7 +46,7 @@ def _scan(task: Task) -> Launch:
     combine = scalars.operation(op.combine, x.dtype, x.dtype).format("total", "element")
     zero = scalars.literal(0, x.dtype)
     constants = {"length": length, "inner": inner, "combine": combine, "zero": zero, "keyed": bool(keys)}
-    return _launch(kernel, "scan", outer * inner, length, **constants)
+    return kernel.launch_jobs("sequences/scan", outer * inner, length, **constants)
 
 
 def _sort(task: Task) -> Iterator[Launch]:
@@ -82,9 +72,8 @@ def _sort(task: Task) -> Iterator[Launch]:
         kernel.writer("store_place", 0 if last else target[1])
         if not last:
             kernel.writer("store_key", target[0])
-        yield _launch(
-            kernel,
-            "sort",
+        yield kernel.launch_jobs(
+            "sequences/sort",
             rows * survivors(span),
             ways * span.bit_length(),
             length=length,
@@ -109,7 +98,7 @@ def _elect_and_scatter(task: Task) -> Iterator[Launch]:
         kernel = Kernel(name, task)
         kernel.reader("load_position", positions)
         array = kernel.raw_array(winners, "atomic<i32>")
-        yield _launch(kernel, "scatter_elect", positions.numel, 1, atomic=atomic, winners=array)
+        yield kernel.launch_jobs("sequences/scatter_elect", positions.numel, 1, atomic=atomic, winners=array)
     yield _scatter(task, winners)
 
 
@@ -125,9 +114,8 @@ def _scatter(task: Task, winners: Stored | None) -> Launch:
         kernel.reader("load_winner", winners())
     kernel.writer("store", shape=op.folded, run=run)
     faults, runs = kernel.raw_array(FAULT, "atomic<u32>"), inner // run
-    return _launch(
-        kernel,
-        "scatter",
+    return kernel.launch_jobs(
+        "sequences/scatter",
         outer * count * runs,
         run,
         count=count,
