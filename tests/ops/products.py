@@ -92,3 +92,28 @@ def pairs():
         heavy=True,
         rtol=1e-3,
     )
+
+
+@suite(golden_dtype="float32")
+def experts():
+    rows = Dim("rows", min=2, max=40)
+
+    def one_by_one(x, weights, ends):
+        parts = [part @ weight.T for part, weight in zip(x.tensor_split(ends.long()), weights, strict=False)]
+        return functional.pad(torch.cat(parts), (0, 0, 0, len(x) - int(ends[-1])))
+
+    def ends(*numbers):
+        return values(numbers, "int32")
+
+    yield Case(
+        "grouped",
+        lambda x, weights, ends: torch._grouped_mm(x, weights.mT, ends),
+        [randn(rows, 16, dtype="bfloat16"), randn(3, 8, 16, dtype="bfloat16"), ends(7, 7, 40)],
+        calls=[
+            Call(),
+            Call(None, None, ends(0, 1, 2), rows=3),
+            Call(None, None, ends(9, 7, 40), error="out of range"),
+        ],
+        golden_fn=one_by_one,
+        via="compile",
+    )

@@ -71,7 +71,7 @@ def _threefry(*words: Array) -> Array:
         for turn in (13, 15, 26, 6) if count % 2 else (17, 29, 16, 24):
             a = a + b
             b = (b << turn | b >> 32 - turn) ^ a
-        a, b = a + keys[count % 3], b + keys[(count + 1) % 3] + count
+        a, b = a + keys[count % 3], b + keys[(count + 1) % 3] + np.uint32(count)
     return np.asarray(a).astype(np.int32)
 
 

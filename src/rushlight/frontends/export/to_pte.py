@@ -13,30 +13,18 @@ from rushlight.frontends.export.decompose import apply_every_rule
 from rushlight.frontends.export.editing import Draft
 from rushlight.frontends.export.exporter import write_pte
 from rushlight.frontends.export.prepare import Prepared
-from rushlight.frontends.export.rules import LINALG_RULES, RANDOM_RULES
+from rushlight.frontends.export.rules import rules_for_a_file
 from rushlight.frontends.export.signature import with_flat_results
 from rushlight.frontends.recorded_guards import record_guards
 
 aten = torch.ops.aten
-# Random ops that most models have, which are not worth tracing the program again for.
-_EXPORTABLE = {aten.dropout.default, aten.scaled_dot_product_attention.default}
 
 
 def checked_pte(prepared: Prepared) -> bytes:
-    program = _with_lasting_assertions(_with_exportable_ops(prepared.captured))
-    return write_pte(with_flat_results(program), {}, _guards(prepared))
-
-
-def _with_exportable_ops(program: ExportedProgram) -> ExportedProgram:
-    """It also brings to light the assertions within `one_hot` and the linear algebra."""
-    ops = {node.target for node in program.graph.nodes}
-    seeded = {op for op in ops if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())}
-    if not (troubled := seeded - _EXPORTABLE | ops & {aten.one_hot.default, *LINALG_RULES}):
-        return program
-    usual = torch.export.default_decompositions()
-    return apply_every_rule(
-        program, {op: usual[op] for op in troubled if op in usual} | LINALG_RULES | RANDOM_RULES
-    )
+    program = prepared.captured
+    if rules := rules_for_a_file({node.target for node in program.graph.nodes}):
+        program = apply_every_rule(program, rules)
+    return write_pte(with_flat_results(_with_lasting_assertions(program)), {}, _guards(prepared))
 
 
 def _guards(prepared: Prepared) -> dict[str, str]:
