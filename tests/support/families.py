@@ -83,8 +83,6 @@ class TinyModel:
 
     def check_llama_cpp(self, file, *, atol=1e-3):
         """Its logits after a text and its greedy tokens are Transformers'. It needs its programs on PATH."""
-        from tokenizers import Tokenizer
-
         saved = self.folder.with_name("llama.cpp")
         _llama_cpp("llama-debug", file, "--save-logits", "--logits-output-dir", saved)
         ids = np.fromfile(next(saved.glob("*-tokens.bin")), np.int32).tolist()
@@ -93,17 +91,18 @@ class TinyModel:
         )
         np.testing.assert_allclose(logits, self.logits(ids)[-1], atol=atol)
 
-        tokens = []
-        while len(tokens) < NEW_TOKENS and SIZES["eos_token_id"] not in tokens:
-            tokens.append(int(self.logits(ids + tokens)[-1].argmax()))
-        expected = Tokenizer.from_file(str(self.folder / "tokenizer.json")).decode(tokens, False)
-        greedy = ["--temp", 0, "--predict", NEW_TOKENS, "--special", "--no-display-prompt", "-no-cnv"]
-        text = _llama_cpp("llama-completion", file, *greedy)
-        assert text.startswith(expected), f"llama.cpp gives {text!r}, and Transformers {expected!r}"
+        # Its session file counts its tokens in the third word, and then lists them, perhaps without the last.
+        session, greedy = saved / "session", ["--temp", 0, "--predict", NEW_TOKENS + 1, "-no-cnv"]
+        session.unlink(missing_ok=True)
+        _llama_cpp("llama-completion", file, *greedy, "--prompt-cache", session, "--prompt-cache-all")
+        words = np.fromfile(session, np.int32)
+        tokens = words[3 + len(ids) : 3 + words[2]].tolist()
+        expected = self.logits(ids + tokens)[len(ids) - 1 :].argmax(axis=1).tolist()
+        assert tokens == expected[:-1], f"llama.cpp gives {tokens}, and Transformers {expected}"
+        assert len(tokens) >= NEW_TOKENS or SIZES["eos_token_id"] in expected
 
 
 def _llama_cpp(program, file, *options):
     command = [program, "--model", file, "--prompt", _TEXT, "--ctx-size", CONTEXT, "--threads", 1, *_EXACT]
     done = subprocess.run([*map(str, [*command, *options])], capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
-    return done.stdout.decode(errors="replace")

@@ -22,6 +22,7 @@ from rushlight.formats.gguf import GgufTensor
 from rushlight.quant import GGUF_FORMATS, WeightFormat
 
 ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE_DIVISORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 
 _FORMS: dict[str, Form] = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, **GGUF_FORMATS}
 _BYTES_AT_ONCE = 1 << 20
@@ -77,7 +78,7 @@ class GgufTensors(Tensors):
         return _FORMS[tensor.type] if is_as_stored else DType.F32
 
     def unused(self, used: Collection[str]) -> list[str]:
-        read = {ROPE_DIVISORS, *(self._stored(name).name for name in used)}
+        read = {ROPE_DIVISORS, *LONGROPE_DIVISORS.values(), *(self._stored(name).name for name in used)}
         return [name for name in self._gguf.tensors if name not in read]
 
     def cache_entry(self) -> CacheFile:

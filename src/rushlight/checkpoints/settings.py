@@ -17,6 +17,9 @@ class Settings:
         self.file = file
         self._read: set[str] = set()
 
+    def __or__(self, changes: Mapping[str, Any]) -> Settings:
+        return Settings(self._values | dict(changes), self.file)
+
     @property
     def unread(self) -> dict[str, Any]:
         return {name: value for name, value in self._values.items() if name not in self._read}
@@ -40,6 +43,9 @@ class Settings:
             raise self._wrong(name, "a positive number", value)
         return float(value)
 
+    def optional_number(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.get(name, default)
         if not isinstance(value, bool):
@@ -51,6 +57,13 @@ class Settings:
         if not isinstance(value, dict):
             raise self._wrong(name, "an object", value)
         return value
+
+    def of_layer(self, number: int, *names: str) -> Settings:
+        """What `per_layer_config` changes for one layer, which may only be these settings."""
+        layers = {key.lstrip("0") or "0": own for key, own in self.section("per_layer_config").items()}
+        own = Settings(Settings(layers, self.file).section(str(number)), f"{self.file}'s per_layer_config")
+        own.require_fixed(dict.fromkeys(sorted(own.unread.keys() - names), ()))
+        return own
 
     def require_fixed(self, fixed: Mapping[str, tuple[object, ...]], remedy: str = "") -> None:
         """Refuse each of these settings, unless it is absent or has one of the values listed for it."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from rushlight.checkpoints.repository import Repository, stamp
 from rushlight.checkpoints.tensors import Shape, some
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats.files import contents
 from rushlight.quant import WeightFormat
 
 _SINGLE = "model.safetensors"
@@ -37,6 +40,8 @@ class Shards:
         self._tensors: dict[str, Any] = {}
         self._derived: dict[str, Derived] = {}
         self._hidden: set[str] = set()
+        self._homes: dict[Any, tuple[Path, str]] = {}
+        self._map = cache(_map)
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -48,6 +53,7 @@ class Shards:
             if repeated := self._tensors.keys() & names:
                 raise FormatError(f"the tensor {min(repeated)} is in more than one shard")
             self._tensors |= {name: file.get_slice(name) for name in names}
+            self._homes |= {self._tensors[name]: (path, name) for name in names}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name in self._derived
@@ -62,7 +68,20 @@ class Shards:
     def derive(self, name: str, tensor: Derived, sources: Sequence[str]) -> None:
         """List `tensor` in place of its sources."""
         self._derived[name] = tensor
-        self._hidden.update(sources)
+        self.hide(*sources)
+
+    def hide(self, *names: str) -> None:
+        self._hidden.update(names)
+
+    def substitute(self, name: str, tensor: Any) -> None:
+        """`tensor` must be like what `stored` gives."""
+        self._tensors[name] = tensor
+
+    def mapped(self, name: str) -> Array:
+        """A tensor's bytes, for a type that safetensors cannot give to NumPy."""
+        path, key = self._homes[self._tensors[name]]
+        header, data = self._map(path)
+        return data[slice(*header[key]["data_offsets"])]
 
     def format(self, name: str) -> WeightFormat | None:
         """Set if the tensor is stored in a format that runs as it is."""
@@ -100,6 +119,13 @@ class Shards:
             return np.asarray(tensor[first : first + 1, start : start + count][0], np.float32)
         matrix = tensor[first : -(-rows.stop // inner)].reshape(-1, shape[-1])
         return np.asarray(matrix[rows.start - first * inner :][:count], np.float32)
+
+
+def _map(path: Path) -> tuple[dict[str, Any], Array]:
+    """The header and the data of a file that safetensors has checked."""
+    data = np.frombuffer(contents(path), np.uint8)
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    return json.loads(data[8:start].tobytes()), data[start:]
 
 
 def find_shards(repository: Repository) -> list[Path]:

@@ -6,21 +6,47 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from rushlight.checkpoints.fp8 import is_fp8
 from rushlight.checkpoints.gguf_files import Gguf
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import UnsupportedError
-from rushlight.models import gpt_oss, granite, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from rushlight.models import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    qwen_vl,
+    smollm3,
+)
 from rushlight.models.family import Family
 from rushlight.models.gguf import GgufSettings
 from rushlight.models.multimodal import ENCODER_TENSORS, is_multimodal, text_config
 
 FAMILIES: tuple[type[Family], ...] = (
     llama.Llama,
+    smollm3.SmolLM3,
     mistral.Mistral,
+    ministral3.Ministral3,
     mixtral.Mixtral,
     qwen2.Qwen2,
+    qwen_vl.Qwen2Vl,
     qwen3.Qwen3,
+    qwen_vl.Qwen3Vl,
     qwen3_moe.Qwen3Moe,
+    gemma2.Gemma2,
+    gemma3.Gemma3,
+    gemma4.Gemma4,
+    gemma4.Gemma4Unified,
+    phi3.Phi3,
     gpt_oss.GptOss,
     granite.Granite,
     granite.Granite4,
@@ -51,7 +77,8 @@ def _text_family(values: Mapping[str, Any], file: str) -> Family:
     if classes and classes not in ([name] for name in known):
         raise UnsupportedError(f"the architecture {classes} is not implemented; {supported}")
     config = Settings(family.defaults | dict(values), file)
-    if config.section("quantization_config").get("quant_method") not in family.quant_methods:
+    quantization = config.section("quantization_config")
+    if quantization.get("quant_method") not in family.quant_methods and not is_fp8(quantization):
         config.require_fixed(
             _QUANTIZED, "; use the model's original bf16, f16 or f32 checkpoint, or a GGUF file"
         )

@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from rushlight.checkpoints.gguf_files import Gguf
-from rushlight.checkpoints.gguf_tensors import ROPE_DIVISORS, floats
+from rushlight.checkpoints.gguf_tensors import LONGROPE_DIVISORS, ROPE_DIVISORS, floats
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.errors import FormatError, UnsupportedError
+from rushlight.formats.gguf import MOST_TENSORS
 
 DECODER_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -58,7 +59,15 @@ class GgufSettings(Settings):
             name
         )
 
-    def decoder_config(self) -> dict[str, Any]:
+    def layer_counts(self, name: str, default: int | None = None) -> list[int]:
+        value, layers = self.get(name, default), self.count("block_count", most=MOST_TENSORS)
+        values = value if isinstance(value, list) else [value] * layers
+        if len(values) != layers:
+            raise FormatError(f"{name} in {self.file} must have an entry for each of its {layers} layers")
+        return [Settings({name: entry}, self.file).count(name) for entry in values]
+
+    def decoder_config(self, *, by_layer: bool = False) -> dict[str, Any]:
+        """With `by_layer`, layers may differ in their MLP's width and their count of key heads."""
         self.require_fixed(
             {"attention.causal": (True,), "pooling_type": (0,)}, ", since it generates no text"
         )
@@ -69,10 +78,9 @@ class GgufSettings(Settings):
         return {
             "vocab_size": embedding.shape[0],
             "hidden_size": hidden_size,
-            "intermediate_size": self.uniform_count("feed_forward_length"),
+            **(self._sizes_by_layer(heads) if by_layer else self._uniform_sizes(heads)),
             "num_hidden_layers": self.count("block_count"),
             "num_attention_heads": heads,
-            "num_key_value_heads": self.uniform_count("attention.head_count_kv", heads),
             "head_dim": head_dim,
             "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon"),
             "max_position_embeddings": self.count("context_length"),
@@ -91,10 +99,41 @@ class GgufSettings(Settings):
             or self.get("feed_forward_length"),
         }
 
+    def windows_config(self) -> dict[str, Any]:
+        """The pattern is a flag for each layer that slides, or else how often one does not."""
+        config = {"sliding_window": self.get("attention.sliding_window") or None, "layer_types": None}
+        if isinstance(pattern := self.get("attention.sliding_window_pattern"), list):
+            return config | {"layer_types": ["sliding_attention" if x else "full_attention" for x in pattern]}
+        return config if pattern is None else config | {"sliding_window_pattern": pattern}
+
+    def _uniform_sizes(self, heads: int) -> dict[str, Any]:
+        return {
+            "intermediate_size": self.uniform_count("feed_forward_length"),
+            "num_key_value_heads": self.uniform_count("attention.head_count_kv", heads),
+        }
+
+    def _sizes_by_layer(self, heads: int) -> dict[str, Any]:
+        widths, key_heads = (
+            self.layer_counts("feed_forward_length"),
+            self.layer_counts("attention.head_count_kv", heads),
+        )
+        layers = {
+            str(number): {"intermediate_size": width, "num_key_value_heads": key_heads[number]}
+            for number, width in enumerate(widths)
+        }
+        return layers["0"] | {"per_layer_config": layers}
+
     def _rope_parameters(self) -> dict[str, Any]:
         rope: dict[str, Any] = {"rope_theta": self.number("rope.freq_base", 10000.0)}
         if divisors := self.tensors.get(ROPE_DIVISORS):
             rope["gguf_divisors"] = floats(divisors).reshape(-1).tolist()
+        if long := {key: x for key, name in LONGROPE_DIVISORS.items() if (x := self.tensors.get(name))}:
+            return rope | {
+                "rope_type": "longrope",
+                "attention_factor": self.number("rope.scaling.attn_factor", 1.0),
+                "original_max_position_embeddings": self.count("rope.scaling.original_context_length"),
+                **{key: floats(tensor).reshape(-1).tolist() for key, tensor in long.items()},
+            }
         kind = self.get("rope.scaling.type", "linear")
         given = next((name for name in ("rope.scaling.factor", "rope.scale_linear") if self.get(name)), None)
         if kind == "none" or (kind == "linear" and given is None):
@@ -102,8 +141,11 @@ class GgufSettings(Settings):
         factor = self.number(given) if given else 1.0
         if kind != "yarn":
             return rope | {"rope_type": kind, "factor": factor}
-        self.require_fixed({"rope.scaling.yarn_log_multiplier": (0,), "rope.scaling.yarn_ext_factor": (1,)})
-        amplitude = (1 + 0.1 * math.log(max(factor, 1))) * self.number("rope.scaling.attn_factor", 1.0)
+        self.require_fixed({"rope.scaling.yarn_ext_factor": (1,)})
+        growth = 0.1 * math.log(max(factor, 1))
+        amplitude = (1 + growth) * self.number("rope.scaling.attn_factor", 1.0)
+        if self.get("rope.scaling.yarn_log_multiplier"):  # Transformers' `mscale_all_dim`.
+            amplitude /= 1 + growth * self.number("rope.scaling.yarn_log_multiplier")
         return rope | {
             "rope_type": kind,
             "factor": factor,

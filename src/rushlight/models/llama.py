@@ -14,44 +14,51 @@ from rushlight.models.family import Family
 from rushlight.models.gguf import DECODER_NAMES, GgufSettings
 
 # It bounds what a damaged file can make us allocate before its tensors are checked.
-_LARGEST = 4096
-
-# Settings that would change the model, each with the values that leave it as it is built here.
-_FIXED: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "is_causal": (True,),
-    "pruned_heads": ({},),
-    **dict.fromkeys(("rope_interleaved", "use_mrope", "is_encoder_decoder", "add_cross_attention"), (False,)),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "dual_chunk_attention_config"), ()),
-}
+LARGEST = 4096
 
 
 class Llama(Family):
     title = "Llama 2 and 3, SmolLM2"
-    model_types = ("llama",)
-    architectures = ("LlamaForCausalLM",)
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
+    architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
+    fixed: ClassVar[dict[str, tuple[object, ...]]] = {
+        "hidden_act": ("silu", "swish"),
+        "is_causal": (True,),
+        "pruned_heads": ({},),
+        "per_layer_config": ({},),
+        **dict.fromkeys(
+            ("rope_interleaved", "use_mrope", "is_encoder_decoder", "add_cross_attention"), (False,)
+        ),
+        **dict.fromkeys(
+            ("attn_logit_softcapping", "final_logit_softcapping", "dual_chunk_attention_config"), ()
+        ),
+    }
+    """Settings that would change the model, each with the values that leave it as it is built here."""
     gguf_architectures: ClassVar[tuple[str, ...]] = ("llama",)
 
     def __init__(self, config: Settings) -> None:
         super().__init__(config)
-        config.require_fixed(_FIXED)
+        config.require_fixed(self.fixed)
         self.hidden_size = config.count("hidden_size")
         self.intermediate_size = config.count("intermediate_size")
-        self.num_hidden_layers = config.count("num_hidden_layers", most=_LARGEST)
+        self.num_hidden_layers = config.count("num_hidden_layers", most=LARGEST)
         self.num_attention_heads = heads = config.count("num_attention_heads")
         self.num_key_value_heads = config.count("num_key_value_heads", heads)
-        self.head_dim = config.count("head_dim", self.hidden_size // heads, most=_LARGEST)
-        if heads % self.num_key_value_heads or self.head_dim % 2:
-            raise FormatError(
-                f"num_key_value_heads ({self.num_key_value_heads}) must divide num_attention_heads "
-                f"({heads}), and head_dim ({self.head_dim}) must be even"
-            )
+        self.head_dim = config.count("head_dim", self.hidden_size // heads, most=LARGEST)
+        self.check_heads(self.num_key_value_heads, self.head_dim)
         self.rms_norm_eps = config.number("rms_norm_eps", 1e-6)
         self.attention_bias = config.flag("attention_bias")
         self.mlp_bias = config.flag("mlp_bias")
         self.rope = self.read_rope(config)
         self.windows = self.read_windows(config)
+
+    def check_heads(self, key_heads: int, head_dim: int) -> None:
+        if self.num_attention_heads % key_heads or head_dim % 2:
+            raise FormatError(
+                f"num_key_value_heads ({key_heads}) must divide num_attention_heads "
+                f"({self.num_attention_heads}), and head_dim ({head_dim}) must be even"
+            )
 
     def read_rope(self, config: Settings) -> nn.Rope | None:
         return nn.read_rope(config, self.head_dim)
@@ -85,9 +92,11 @@ class Llama(Family):
         x = self.embed(w["model.embed_tokens"], batch.tokens)
         for number, layer in enumerate(w["model.layers"].each(self.num_hidden_layers)):
             x = self.layer(layer, x, batch, number)
-        x = self.norm(w["model.norm"], batch.wanted(x))
+        return self.head(w, batch.wanted(x))
+
+    def head(self, w: nn.Weights, x: Value) -> Value:
         tied_to = w["model.embed_tokens"] if self.tie_word_embeddings else None
-        return nn.lm_head(w["lm_head"], x, self.vocab_size, tied_to)
+        return nn.lm_head(w["lm_head"], self.norm(w["model.norm"], x), self.vocab_size, tied_to)
 
     def embed(self, w: nn.Weights, tokens: Value) -> Value:
         return nn.embedding(w, tokens, self.vocab_size, self.hidden_size)

@@ -26,6 +26,7 @@ WRAPPERS = {
     ),
     "lfm2_vl": Wrapper("Lfm2VlForConditionalGeneration", "lfm2", ties_embeddings=True),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", ties_embeddings=True),
+    "qwen2_vl": Wrapper("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),

@@ -27,6 +27,7 @@ def attention(
     *,
     rope: Rope | None,
     qk_norm: tuple[Value, Value, float] | None = None,
+    norms_values: bool = False,
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -35,8 +36,9 @@ def attention(
     """From `[T, heads, head_dim]` to `[T, heads * head_dim]`. The layer's cache is kept under `name`.
 
     `qk_norm` is the gains of RMS norms on each head of q and of k, which come before rope, and their epsilon.
+    With `norms_values`, each head of v has one too, without a gain.
     """
-    window = None if window is None or window >= batch.context else window
+    window = _effective(window, batch)
     slots, head_dim = batch.slots(window), expr.upper(q.shape[2])
     caches = [
         ir.State(f"{name}.{kind}", (1, slots.size, *map(expr.upper, x.shape[1:])), batch.cache_dtype)()
@@ -44,7 +46,9 @@ def attention(
     ]
     tables = rope.tables(batch) if rope else [ir.full((batch.size, 0), 0, DType.F32)] * 2
     gains = [_stacked(*qk_norm[:2])] if qk_norm else []
-    append = AppendHeads(None, interleaved=False, norm_eps=qk_norm[2] if qk_norm else None)
+    append = AppendHeads(
+        None, interleaved=False, norm_eps=qk_norm[2] if qk_norm else None, norms_values=norms_values
+    )
     projections = (ir.unsqueeze(x, 0) for x in (q, k, v))
     q, *written = Node(append, [*projections, *caches, *tables, *gains, slots.of_tokens]).outputs
     batch.updates.update(zip(caches, written, strict=True))
@@ -53,6 +57,24 @@ def attention(
     sinks = sinks or ir.full((0,), 0, DType.F32)
     mixed = attend(q, *written, batch.positions, batch.lanes, slots.pages, batch.segments, sinks)
     return ir.reshape(mixed, (batch.size, mixed.shape[2] * mixed.shape[3]))
+
+
+def shared_attention(
+    batch: Batch, name: str, q: Value, *, rope: Rope, scale: float, window: int | None
+) -> Value:
+    """Attention over the cache of the earlier layer `name`. `q` holds only the rows that the batch wants."""
+    written = {state.op.name: x for state, x in batch.updates.items() if isinstance(state.op, ir.State)}
+    keys, values, window = written[f"{name}.keys"], written[f"{name}.values"], _effective(window, batch)
+    cos, sin, positions, lanes = map(batch.wanted, (*rope.tables(batch), batch.positions, batch.lanes))
+    q = ir.rope(ir.unsqueeze(q, 0), cos, sin, interleaved=False)
+    no_segments, no_sinks = ir.narrow(batch.segments, 0, 0, 0), ir.full((0,), 0, DType.F32)
+    attend = PagedAttention(scale, batch.longest, window)
+    mixed = attend(q, keys, values, positions, lanes, batch.slots(window).pages, no_segments, no_sinks)
+    return ir.reshape(mixed, (mixed.shape[1], mixed.shape[2] * mixed.shape[3]))
+
+
+def _effective(window: int | None, batch: Batch) -> int | None:
+    return None if window is None or window >= batch.context else window
 
 
 def _stacked(*gains: Value) -> Value:

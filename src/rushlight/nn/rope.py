@@ -27,16 +27,19 @@ class Rope:
     """Radians a position, for each pair of channels."""
     amplitude: float = 1.0
     longest_context: int | None = None
+    long_frequencies: tuple[float, ...] | None = None
+    """For a context beyond that. The context decides, not the text, so that cached keys stay valid."""
 
     def tables(self, batch: Batch) -> tuple[ir.Value, ir.Value]:
         """The cosines and sines `[T, channels]` of the step's tokens."""
-        if batch.context > (self.longest_context or math.inf):
+        is_long = batch.context > (self.longest_context or math.inf)
+        if (frequencies := self.long_frequencies if is_long else self.frequencies) is None:
             raise InputError(
                 f"its dynamic rope runs only up to a context of {self.longest_context}; lower `context`"
             )
 
         def read() -> Array:
-            angles = np.outer(np.arange(batch.context), self.frequencies)  # In f64, which far positions need.
+            angles = np.outer(np.arange(batch.context), frequencies)  # In f64, which far positions need.
             return np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32) * np.float32(
                 self.amplitude
             )
@@ -56,22 +59,31 @@ def read_rope(config: Settings, head_dim: int, *, partial: bool = False) -> Rope
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     rope = Settings(old or new, "config.json's rope settings")
     base = rope.number("rope_theta", config.number("rope_theta", new.get("rope_theta", 10000.0)))
+    kind = rope.get("rope_type", rope.get("type", "default"))
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    if share != 1 and not partial:
+    if share != 1 and not partial and kind != "proportional":
         raise UnsupportedError("a partial_rotary_factor other than 1 is not implemented for this family")
     # The margin is for a share that was worked out from a count of channels.
-    if share > 1 or (channels := int(head_dim * share + 1e-9)) % 2 or not channels:
+    if (
+        share > 1
+        or (channels := head_dim if kind == "proportional" else int(head_dim * share + 1e-9)) % 2
+        or not channels
+    ):
         raise FormatError(f"a partial_rotary_factor of {share} is not whole pairs of {head_dim} channels")
     trained = config.count("max_position_embeddings")
     original = config.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", trained)
     )
     frequencies, amplitude, longest = base ** -(np.arange(0, channels, 2) / channels), 1.0, None
-    match kind := rope.get("rope_type", rope.get("type", "default")):
+    long_frequencies = None
+    match kind:
         case "default" | "mrope":
             pass
         case "linear":
             frequencies /= rope.number("factor")
+        case "proportional":  # Partners lie half of the whole head apart, and the slower pairs rest.
+            frequencies[int(share * head_dim // 2) :] = 0
+            frequencies /= rope.number("factor", 1.0)
         case "dynamic":  # It stretches nothing until a text outgrows the trained context.
             rope.number("factor")
             longest = trained
@@ -84,21 +96,33 @@ def read_rope(config: Settings, head_dim: int, *, partial: bool = False) -> Rope
             slowed = _yarn_share(rope, base, channels, original)
             frequencies *= 1 - slowed + slowed / factor
             amplitude = _yarn_amplitude(rope, factor)
+        case "longrope" | "su":
+            long_frequencies = tuple((frequencies / _divisors(rope, "long_factor", channels)).tolist())
+            frequencies /= _divisors(rope, "short_factor", channels)
+            growth = math.log(max(rope.number("factor", trained / original), 1), max(original, 2))
+            amplitude, longest = rope.number("attention_factor", math.sqrt(1 + growth)), original
         case _:
             raise UnsupportedError(
-                f"the rope type {kind!r} is not implemented; linear, dynamic, llama3 and yarn are"
+                f"the rope type {kind!r} is not implemented; "
+                "linear, dynamic, llama3, yarn, longrope and proportional are"
             )
-    if (divisors := rope.get("gguf_divisors")) is not None:  # GGUF keeps Llama 3's stretching this way.
-        if np.shape(divisors) != frequencies.shape or not np.all(np.asarray(divisors) > 0):
-            raise FormatError(f"its rope's divisors must be {len(frequencies)} positive numbers")
-        frequencies /= divisors
+    if rope.get("gguf_divisors") is not None:  # GGUF keeps Llama 3's stretching this way.
+        frequencies /= _divisors(rope, "gguf_divisors", channels)
     if ignored := [name for name in rope.unread if name not in _WITHOUT_EFFECT]:
         logging.getLogger("rushlight").warning(
             "rushlight: %s rope ignores %s, as it does in Transformers",
             kind,
             ", ".join(map(ascii, ignored)),
         )
-    return Rope(tuple(frequencies.tolist()), amplitude, longest)
+    return Rope(tuple(frequencies.tolist()), amplitude, longest, long_frequencies)
+
+
+def _divisors(rope: Settings, name: str, channels: int) -> Array:
+    given = rope.get(name)
+    is_whole = isinstance(given, list) and len(given) == channels // 2
+    if not is_whole or not all(type(x) in (int, float) and 0 < x < math.inf for x in given):
+        raise FormatError(f"its rope's {name} must be {channels // 2} positive numbers")
+    return np.array(given, float)
 
 
 def _ramp(x: Array, low: float, high: float) -> Array:
