@@ -14,6 +14,7 @@ import numpy as np
 from rushlight.checkpoints.cache import cached
 from rushlight.checkpoints.cache_file import CacheFile
 from rushlight.checkpoints.expert_tensors import present_experts
+from rushlight.checkpoints.fp8 import present_fp8
 from rushlight.checkpoints.repository import HubRepository, Repository
 from rushlight.checkpoints.shards import Shards, find_shards
 from rushlight.checkpoints.tensors import (
@@ -47,6 +48,7 @@ class SafetensorsTensors(Tensors):
         self._shards = shards = Shards(find_shards(repository))
         for name in shards.names:
             shards.rename(name, text_name(name))
+        present_fp8(shards, repository.settings("config.json"))
         present_experts(shards)
         if tied and EMBEDDING not in shards and HEAD in shards:  # Tools that drop a second name keep either.
             shards.rename(HEAD, EMBEDDING)
@@ -119,8 +121,10 @@ class SafetensorsTensors(Tensors):
             )
 
     def _quantized_arrays(self, survey: Callable[[], Mapping[str, Form]]) -> Iterator[tuple[str, Array]]:
-        def piece(codes: Part, rows: slice) -> tuple[Array, Array]:
-            return grouped.quantize(self._shards.read(codes.tensor, rows), codes.dtype)
+        def fill(part: Part, codes: Array, scales: Array, rows: slice) -> None:
+            own_codes, own_scales = grouped.quantize(self._shards.read(part.tensor, rows), part.dtype)
+            codes[rows] = own_codes.view(np.uint8).reshape(-1, codes.shape[1])
+            scales[rows] = own_scales.reshape(-1, scales.shape[1])
 
         forms = {name: form for name, form in survey().items() if not self._shards.format(name)}
         sizes = {name: math.prod(self._shards.shape(name)) for name in forms}
@@ -131,8 +135,10 @@ class SafetensorsTensors(Tensors):
             for name, form in forms.items():
                 first, *scales = parts_of(name, self._shards.shape(name), form)
                 if scales:
-                    pieces = zip(*pool.map(partial(piece, first), _ranges(first)), strict=True)
-                    code_array, scale_array = map(np.concatenate, pieces)
+                    # Filled in place, since one table of embeddings may take gigabytes.
+                    code_array = np.empty((first.stop, first.columns * first.dtype.bits // 8), np.uint8)
+                    scale_array = np.empty(scales[0].shape, scales[0].dtype.numpy)
+                    list(pool.map(partial(fill, first, code_array, scale_array), _ranges(first)))
                     _require_finite(scale_array, name)
                     yield from ((first.key, code_array), (scales[0].key, scale_array))
                 else:
