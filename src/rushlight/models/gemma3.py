@@ -27,7 +27,7 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
     }
     fixed: ClassVar[dict[str, tuple[object, ...]]] = Gemma2.fixed | {"attn_logit_softcapping": ()}
-    gguf_architectures = ("gemma3",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("gemma3",)
     layers_of_27b = 62
 
     def __init__(self, config: Settings) -> None:

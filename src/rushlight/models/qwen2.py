@@ -14,14 +14,14 @@ from rushlight.models.llama import Llama
 
 class Qwen2(Llama):
     title = "Qwen2, Qwen2.5"
-    model_types = ("qwen2",)
-    architectures = ("Qwen2ForCausalLM",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 32,
         "sliding_window": 4096,
     }
-    gguf_architectures = ("qwen2",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen2",)
 
     def read_windows(self, config: Settings) -> list[int | None]:
         window = config.optional_count("sliding_window") if config.flag("use_sliding_window") else None

@@ -11,10 +11,10 @@ from rushlight.models.qwen2 import Qwen2
 
 class Qwen3(Qwen2):
     title = "Qwen3"
-    model_types = ("qwen3",)
-    architectures = ("Qwen3ForCausalLM",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
-    gguf_architectures = ("qwen3",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen3",)
 
     def attention(self, w: nn.Weights, x: Value, batch: nn.Batch, number: int) -> Value:
         q, k, v = self.project(w, x, bias=self.attention_bias)
