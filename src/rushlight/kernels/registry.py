@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 from rushlight.core import expr
 from rushlight.ir.attention import AppendHeads, Attention
+from rushlight.ir.attention_gradients import AttentionGradient, LogTotals
 from rushlight.ir.experts import GroupedLinear, RouteTokens
+from rushlight.ir.gradients import After
 from rushlight.ir.graph import Primitive
 from rushlight.ir.linalg import Eliminate, Substitute
 from rushlight.ir.matmul import Linear, Matmul
 from rushlight.ir.movement import Copy, Write
+from rushlight.ir.optimizers import InPlace
 from rushlight.ir.paged_attention import AppendAndAttend, PagedAttention
 from rushlight.ir.quantization import RoundRows
 from rushlight.ir.recurrent import GatedDeltaRule, ShortConvolution
@@ -20,8 +23,10 @@ from rushlight.ir.sampling import Sample
 from rushlight.ir.sequences import Scan, Scatter, Sort
 from rushlight.kernels.attention import append_and_attend_routes, attention_routes
 from rushlight.kernels.attention.append import append_routes
+from rushlight.kernels.attention_gradients import attention_gradient_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.experts import routing_routes
+from rushlight.kernels.in_place import in_place_routes
 from rushlight.kernels.linalg import eliminate_routes, substitute_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.recurrent import convolution_routes, delta_routes
@@ -44,6 +49,8 @@ class Family:
 FAMILIES: dict[type[Primitive], Family] = {
     Copy: Family(copy_routes),
     Write: Family(write_routes, spare_bindings=1),
+    After: Family(copy_routes),
+    InPlace: Family(in_place_routes),
     Reduce: Family(reduce_routes, spare_bindings=1),
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
@@ -59,6 +66,8 @@ FAMILIES: dict[type[Primitive], Family] = {
     GroupedLinear: Family(matmul_routes, spare_bindings=1),
     RouteTokens: Family(routing_routes, spare_bindings=1),
     Attention: Family(attention_routes, rereads=3),
+    LogTotals: Family(attention_gradient_routes, rereads=3),
+    AttentionGradient: Family(attention_gradient_routes, rereads=7),
     PagedAttention: Family(attention_routes),
     AppendAndAttend: Family(append_and_attend_routes, spare_bindings=1),
     AppendHeads: Family(append_routes, spare_bindings=1),

@@ -23,6 +23,7 @@ _IRREGULAR = {
     "aten.max.dim_max": "aten.max.dim",
     "aten.max.out": "aten.max.other",
     "aten.max.unary_out": "aten.max",
+    "aten.max_pool2d_with_indices_backward.grad_input": "aten.max_pool2d_with_indices_backward",
     "aten.mean.dtype_out": "aten.mean",
     "aten.mean.out": "aten.mean.dim",
     "aten.median.dim_values": "aten.median.dim",
