@@ -15,12 +15,25 @@ _HOMES = {
     "Method": "api.program",
     "Program": "api.program",
     "Tensor": "runtime.tensor",
+    "Trainer": "tasks.train",
     "compile": "api.compile",
     "export_pte": "api.export",
     "load": "api.load",
     "verify": "api.verify",
 }
-__all__ = ["LLM", "Device", "Error", "Method", "Program", "Tensor", "compile", "export_pte", "load", "verify"]
+__all__ = [
+    "LLM",
+    "Device",
+    "Error",
+    "Method",
+    "Program",
+    "Tensor",
+    "Trainer",
+    "compile",
+    "export_pte",
+    "load",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from rushlight.api.compile import compile
@@ -31,6 +44,7 @@ if TYPE_CHECKING:
     from rushlight.api.verify import verify
     from rushlight.llm import LLM
     from rushlight.runtime.tensor import Tensor
+    from rushlight.tasks.train import Trainer
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,1 @@
+"""Whole jobs from a model's name: embedding, reranking, transcribing and training."""
