@@ -12,12 +12,13 @@ import typer.main
 import rushlight
 from rushlight.api.verify import Report
 from rushlight.cli import application
-from rushlight.llm.defaults import Options
-from rushlight.llm.stream import Completion, Stream
+from rushlight.llm.defaults import ChatOptions
+from rushlight.llm.reply import Completion, Delta, Logprob, ToolCall
+from rushlight.llm.stream import Stream
 from rushlight.runtime.executor import Dispatched, Run
 from rushlight.runtime.stats import Stats
 
-RETURNED = [Completion, Dispatched, Report, Run, Stats, Stream]
+RETURNED = [Completion, Delta, Dispatched, Logprob, Report, Run, Stats, Stream, ToolCall]
 """Users reach their members, but not their names or constructors."""
 
 PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__iter__", "__next__"}
@@ -52,7 +53,7 @@ def interface():
             yield from members(exported)
     for kind in RETURNED:
         yield from members(kind)
-    yield from (f"generation option {name}" for name in Options.__annotations__)
+    yield from (f"generation option {name}" for name in ChatOptions.__annotations__)
     for name, command in typer.main.get_command(application()).commands.items():
         for parameter in command.params:
             yield from (f"command {name} {spelling}" for spelling in parameter.opts)

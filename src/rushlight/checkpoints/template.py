@@ -28,12 +28,18 @@ class ChatTemplate:
         self.source = source
         self.special_tokens = special_tokens
         self._tool_use = tool_use
+        self.response_template: object = None
+        """How the model says that its replies are to be read."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source, self._tool_use] if self._tool_use else [self.source]
 
     def render(
         self, messages: Messages, variables: Variables | None = None, tools: Tools | None = None
     ) -> str:
         """The conversation, up to where the assistant's next turn begins. `tools` are JSON schemas."""
-        conversation = _conversation(messages)
+        turns = conversation(messages)
         if not isinstance(variables, Mapping | None) or any(name in (variables or {}) for name in _FIXED):
             raise InputError(
                 'chat_template_kwargs must be a dict such as {"enable_thinking": False}, '
@@ -49,12 +55,13 @@ class ChatTemplate:
             except Exception as error:  # A template is a program, and can fail in any way.
                 raise InputError(f"the model's chat template refused these messages: {error}") from error
 
-        if not _reads_parts(render, conversation):
-            conversation = _with_parts(conversation, lambda parts: "\n".join(part["text"] for part in parts))
-        return render(conversation)
+        if not _reads_parts(render, turns):
+            turns = _with_parts(turns, lambda parts: "\n".join(part["text"] for part in parts))
+        return render(turns)
 
 
-def _conversation(messages: object) -> list[Message]:
+def conversation(messages: object) -> list[Message]:
+    """A checked copy, in the form that templates expect."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message such as {_EXAMPLE}")
     return [_message(number, message) for number, message in enumerate(_plain(messages, "messages"))]
@@ -78,9 +85,30 @@ def _message(number: int, given: object) -> Message:
             raise InputError(f"message {number} holds a part of type {kind[:40]!r}, and only text is read")
         if kind != "text" or not isinstance(part.get("text"), str):
             raise InputError(f'each part of message {number} must be like {{"type": "text", "text": "Hi"}}')
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [
+            _call(number, call) for call in (calls if isinstance(calls, list) else [None])
+        ]
     if reasoning := [message[field] for field in _REASONING if field in message]:
         return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     return message
+
+
+def _call(number: int, given: Any) -> dict[str, Any]:
+    """OpenAI's clients give the arguments as JSON, and our own calls have no `function` around them."""
+    try:
+        call = given if "function" in given else {"id": given.get("id", ""), "function": given}
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (TypeError, AttributeError, LookupError, ValueError, RecursionError):
+        name = arguments = None
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        raise InputError(
+            f"each tool call of message {number} must have a function with a name, and arguments that are "
+            "a JSON object"
+        )
+    function = {"name": name, "arguments": arguments}
+    return {**call, "type": "function", "function": function}
 
 
 def _tools(given: object) -> list[dict[str, Any]] | None:

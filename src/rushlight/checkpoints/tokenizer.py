@@ -87,4 +87,6 @@ def read_tokenizer(repository: Repository) -> Tokenizer | None:
     if (backend := auto.backend) is None:
         return None
     template, end_id = auto.template(), backend.token_to_id(auto.tokens.special.get("eos_token", ""))
+    if template:
+        template.response_template = repository.settings("tokenizer_config.json").get("response_template")
     return Tokenizer(backend, template, end_id, auto.clean_up(backend), auto.forbidden(backend, template))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -25,9 +26,24 @@ _LOADING = (
 
 
 @contextmanager
-def open_llm(given: Mapping[str, Any]) -> Iterator[rushlight.LLM]:
+def open_llm(given: Mapping[str, Any], *, long_context: bool = False) -> Iterator[rushlight.LLM]:
     with rushlight.Device(given["adapter"], profile=given["profile"], library=given["library"]) as device:
-        yield rushlight.LLM(given["model"], device=device, **loading_options(given))
+        yield load_llm(given["model"], device, given, long_context=long_context)
+
+
+def load_llm(
+    model: str, device: rushlight.Device, given: Mapping[str, Any], *, long_context: bool = False
+) -> rushlight.LLM:
+    """With `long_context`, the default context is as long as memory allows, and is printed."""
+    from rushlight.llm.model import LLM, LongContextLLM
+
+    chooses = long_context and given.get("context") is None
+    llm = (LongContextLLM if chooses else LLM)(model, device=device, **loading_options(given))
+    if chooses:
+        print(
+            f"Context: {llm.context:,} tokens for {llm._source.name}; --context changes it", file=sys.stderr
+        )
+    return llm
 
 
 def loading_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,7 +54,7 @@ def generation_options(given: Mapping[str, Any]) -> Options:
     """They are checked here, so that a slip does not cost a model's load."""
     from rushlight.llm.defaults import Defaults, Options
 
-    options = cast("Options", {name: given[name] for name in Options.__annotations__})
+    options = cast("Options", {name: given[name] for name in Options.__annotations__ if name in given})
     options["stop"] = options["stop"] or None
     Defaults().request(options)
     return options

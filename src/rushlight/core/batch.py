@@ -27,14 +27,18 @@ SAMPLER_INPUTS = (
     "settings",  # [R]: `Settings` for each row, as f32.
     "lanes",  # [R]: each row's.
     "history",  # [lanes, V]: 1 if a token is in the lane's prompt, plus 2 for each time it was generated.
+    "bias",  # [lanes, V]: added to the logits, as f32.
+    "forbidden",  # [lanes, V / 32, rounded up]: a bit for each token that the lane's grammar rules out.
     "draws",  # [1]: 0 if every row is greedy. Only the host reads it.
 )
 OUTPUTS = (
     "logits",  # [R, V], before any penalty.
     "tokens",  # [R]. -1 if a row's logits are not numbers.
     "history",  # With this step's tokens counted.
+    "logprobs",  # [R, 1 + ALTERNATIVES, 2]: an id and its log-probability, for the token and the likeliest.
 )
 """A step computes only those that it is asked for."""
+ALTERNATIVES = 20
 
 
 class Place(NamedTuple):
@@ -73,6 +77,8 @@ class Settings(NamedTuple):
     second_seed: int
     position: int
     """Of the token to be sampled, which gives each draw from one seed its own noise."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -33,6 +34,30 @@ class Sample(Primitive):
         return np.array(
             [_sample(scores, Settings(*settings)) for scores, settings in zip(*arrays, strict=True)]
         )
+
+
+@dataclass(frozen=True)
+class Likeliest(Primitive):
+    """`[R, 1 + count, 2]`: ids and their log-probabilities under `scores [R, V]`, none below `UNLIKELY`.
+
+    First comes each row's token in the second operand, and then its likeliest, with the lower id first in a
+    tie. Where too few scores are finite, the id is V.
+    """
+
+    UNLIKELY: ClassVar[float] = -9999.0
+    count: int
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type((inputs[0].shape[0], 1 + self.count, 2), DType.F32)
+
+    def evaluate(self, live: Live, *arrays: Array) -> Array:
+        scores, tokens = arrays
+        logprobs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+        logprobs = np.pad(logprobs, ((0, 0), (0, self.count)), constant_values=-np.inf)
+        ranked = np.argsort(-logprobs, axis=1, kind="stable")[:, : self.count]
+        ranked[np.isinf(np.take_along_axis(logprobs, ranked, 1))] = scores.shape[1]
+        ids = np.column_stack([np.maximum(tokens, 0), ranked])
+        return np.stack([ids, np.maximum(np.take_along_axis(logprobs, ids, 1), self.UNLIKELY)], axis=2)
 
 
 def _sample(scores: Array, settings: Settings) -> int:

@@ -19,7 +19,7 @@ from rushlight.ir.paged_attention import AppendAndAttend, PagedAttention
 from rushlight.ir.quantization import RoundRows
 from rushlight.ir.recurrent import GatedDeltaRule, ShortConvolution
 from rushlight.ir.reductions import Norm, Reduce, Softmax
-from rushlight.ir.sampling import Sample
+from rushlight.ir.sampling import Likeliest, Sample
 from rushlight.ir.sequences import Scan, Scatter, Sort
 from rushlight.kernels.attention import append_and_attend_routes, attention_routes
 from rushlight.kernels.attention.append import append_routes
@@ -31,7 +31,7 @@ from rushlight.kernels.linalg import eliminate_routes, substitute_routes
 from rushlight.kernels.matmul import matmul_routes
 from rushlight.kernels.recurrent import convolution_routes, delta_routes
 from rushlight.kernels.rows import reduce_routes, rescale_routes
-from rushlight.kernels.sampling import sample_routes
+from rushlight.kernels.sampling import likeliest_routes, sample_routes
 from rushlight.kernels.sequences import scan_routes, scatter_routes, sort_routes
 from rushlight.kernels.task import Declined, Route, Task
 
@@ -58,6 +58,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Eliminate: Family(eliminate_routes),
     Substitute: Family(substitute_routes, rereads=1),
     Sample: Family(sample_routes, spare_bindings=2),
+    Likeliest: Family(likeliest_routes, spare_bindings=1),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),
     RoundRows: Family(rescale_routes),

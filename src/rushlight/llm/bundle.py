@@ -36,6 +36,7 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
             "columns": {"places": Place._fields, "segments": Segment._fields, "settings": Settings._fields},
             # What holds for every plan: how far a ring can go back, and the count of recurrent states.
             "rewind": min((layout.rewind for layout in layouts if layout.rewind is not None), default=None),
+            "suppressed": sorted(request.sampling.suppressed),
             "snapshots": layouts[0].snapshots,
         },
     }

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rushlight import ir, nn
 from rushlight.checkpoints.lora import Lora
 from rushlight.checkpoints.tensors import Form, Tensors
 from rushlight.core import expr
-from rushlight.core.batch import BATCH_INPUTS, METHOD, SAMPLER_INPUTS, CacheLayout, Settings
+from rushlight.core.batch import BATCH_INPUTS, METHOD, SAMPLER_INPUTS, CacheLayout
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir import Value
-from rushlight.ir.graph import Source, substitute
-from rushlight.ir.leaves import Input
 from rushlight.ir.matmul import Linear
-from rushlight.ir.sampling import Sample
 from rushlight.llm.runner import Decoder
+from rushlight.llm.sampler import with_sampler
 from rushlight.models import Family
 from rushlight.plan.profile import Profile
 
@@ -93,47 +91,3 @@ def _bytes_a_token(graph: ir.Graph, chunk: int) -> int:
         if not node.op.inlines and not isinstance(value.numel, int):
             sizes[node.inputs[0] if isinstance(node.op, Linear) else value] += expr.upper(value.numel)
     return 4 * -(-max(sizes.values(), default=1) // chunk)
-
-
-def with_sampler(graph: ir.Graph) -> ir.Graph:
-    """Adds `SAMPLER_INPUTS` to a graph whose first input is tokens and whose output is `[R, V]`."""
-    [logits], first = graph.outputs, len(graph.inputs)
-    (rows, vocabulary), lanes = logits.shape, expr.upper(logits.shape[0])
-    shapes = {
-        "previous": (lanes,),
-        "settings": (rows, len(Settings._fields)),
-        "lanes": (rows,),
-        "history": (lanes, vocabulary),
-        "draws": (1,),
-    }
-    previous, settings, row_lanes, history, _ = added = [
-        Input(first + position, shapes[name], DType.F32 if name == "settings" else DType.I32)()
-        for position, name in enumerate(SAMPLER_INPUTS)
-    ]
-    draws = expr.symbol("draws", 0, 1)
-    symbols = {
-        **graph.symbols,
-        **dict.fromkeys(expr.symbols(draws), Source(first + SAMPLER_INPUTS.index("draws"), element=0)),
-    }
-
-    def setting(name: str) -> Value:
-        return ir.narrow(settings, 1, Settings._fields.index(name), 1)
-
-    starts = ir.unsqueeze(row_lanes, 1) * vocabulary
-    counts = ir.reshape(history, [-1])
-    penalty = setting("repetition_penalty")
-    is_repeat = ir.take(counts, starts + ir.iota(vocabulary), checked=False) > 0
-    tokens = Sample(draws)(
-        ir.where(is_repeat, ir.where(logits < 0, logits * penalty, logits / penalty), logits), settings
-    )
-    places = ir.reshape(starts, [rows]) + ir.apply("maximum", ir.cast(tokens, DType.I32), 0)
-    counted = ir.scatter(history, (1, counts.numel, 1), places, ir.take(counts, places, checked=False) + 2)
-
-    # The new input must differ from the old, or `substitute` would replace it within its own replacement.
-    stand_in = graph.inputs[0]
-    given = Input(-1, stand_in.shape, stand_in.dtype)()
-    row = ir.apply("maximum", -1 - ir.cast(given, DType.I32), 0)
-    sampled = ir.apply("maximum", ir.take(previous, row, checked=False), 0)
-    inputs = (given, *graph.inputs[1:], *added)
-    extended = replace(graph, inputs=inputs, outputs=(logits, tokens, counted), symbols=symbols, literals={})
-    return substitute(extended, {stand_in: ir.where(given < 0, ir.cast(sampled, given.dtype), given)})

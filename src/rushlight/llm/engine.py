@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from rushlight.core.errors import InputError
+from rushlight.core.errors import InputError, PromptTooLongError
+from rushlight.llm.limits import OptionError
 from rushlight.llm.runner import Decoder, Runner
 from rushlight.llm.scheduler import Scheduler, Sequence, Step
 from rushlight.runtime.executor import Pending, Run
@@ -21,10 +22,6 @@ from rushlight.runtime.gpu import Gpu
 STEPS_IN_FLIGHT = 3
 # How many times that many tokens a sequence may get ahead of its reader.
 _BACKLOG = 8
-
-
-class PromptTooLongError(InputError):
-    """A prompt has more tokens than the context."""
 
 
 class Engine:
@@ -39,6 +36,10 @@ class Engine:
         self._arrivals: deque[Sequence] = deque()
         self._live: dict[Sequence, None] = {}
         """The sequences that the scheduler has been given, in order, until they are seen to have ended."""
+        self._constrained: list[Sequence] = []
+        """Those of them that follow a grammar."""
+        self._is_idle = False
+        """Whether the last attempt found nothing to run."""
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._is_consistent = True
         self._driver = threading.Lock()
@@ -60,6 +61,10 @@ class Engine:
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < vocabulary:
                 raise InputError(f"the token id {token} is outside the model's vocabulary of {vocabulary}")
+
+    def check_bias(self, tokens: Iterable[int]) -> None:
+        if (token := max(tokens, default=0)) >= (size := self.runner.vocabulary):
+            raise OptionError("logit_bias", f"names the token {token}, outside the vocabulary of {size}")
 
     def add(self, sequence: Sequence) -> None:
         """Any thread may call it, and it does not wait."""
@@ -100,13 +105,15 @@ class Engine:
         """Keep the device supplied with steps, and collect the oldest."""
         if not self._is_consistent:
             self._recover()
+        depth = self._await_masks() if self._constrained else self._depth
         self._is_consistent = False  # It stays so if an error or Ctrl-C lands anywhere in the bookkeeping.
         scheduler = self._scheduler
         while self._arrivals:
             self._take(self._arrivals[0])
             self._arrivals.popleft()
-        while len(self._in_flight) < self._depth and (step := scheduler.schedule()):
+        while len(self._in_flight) < depth and (step := scheduler.schedule()):
             self._in_flight.append((step, self.runner.submit(step)))
+        self._is_idle = not self._in_flight
         if self._in_flight:
             step, self.latest = self._in_flight.popleft()
             try:
@@ -125,7 +132,18 @@ class Engine:
     def _take(self, sequence: Sequence) -> None:
         if sequence not in self._live:
             self._live = {other: None for other in (*self._live, sequence) if not other.has_ended}
+            self._constrained = [other for other in self._live if other.matcher]
             self._scheduler.waiting.append(sequence)
+
+    def _await_masks(self) -> int:
+        """Give grammars a moment, and say how many steps may be in flight. A slow one misses steps."""
+        self._constrained = [sequence for sequence in self._constrained if not sequence.has_ended]
+        for sequence in self._constrained:
+            assert sequence.matcher is not None
+            sequence.matcher.wait(is_idle=self._is_idle)
+            sequence.follow_grammar()
+        # Such a sequence is in only one of the steps in flight, so the fewer there are, the faster it goes.
+        return min(self._depth, 2)
 
     def _recover(self) -> None:
         """Start again from an empty cache. Each sequence keeps its tokens, and goes on from them."""

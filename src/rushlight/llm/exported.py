@@ -13,9 +13,9 @@ from rushlight.core.batch import METHOD, SAMPLER_INPUTS, SCALAR_INPUTS, CacheLay
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.ir.reference import evaluate
-from rushlight.llm.decoder import with_sampler
 from rushlight.llm.defaults import token_ids
 from rushlight.llm.runner import Decoder
+from rushlight.llm.sampler import with_sampler
 from rushlight.plan.profile import Profile
 
 Graphs = Mapping[str, ir.Graph]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.core.errors import InputError
 from rushlight.llm import scheduler
+from rushlight.llm.limits import OptionError
+from rushlight.llm.reply import Completion
 from rushlight.llm.sampling import check_number
-from rushlight.llm.stream import Completion, Stream, finish_together
+from rushlight.llm.stream import Stream, finish_together
 from rushlight.llm.text import Detokenizer
 
 if TYPE_CHECKING:
@@ -18,14 +23,19 @@ if TYPE_CHECKING:
     from rushlight.checkpoints.tokenizer import Tokenizer
     from rushlight.core.dtypes import Array
     from rushlight.formats.files import File
-    from rushlight.llm.defaults import Options
-    from rushlight.llm.source import Name
+    from rushlight.llm.chat.turn import Chat
+    from rushlight.llm.defaults import ChatOptions, Options, Request
+    from rushlight.llm.engine import Engine
+    from rushlight.llm.grammar import Vocabulary
+    from rushlight.llm.source import Name, Source
     from rushlight.runtime.executor import Run
+    from rushlight.runtime.gpu import Gpu
 
     Prompt = str | Sequence[int] | Array
 
 
 _MOST_PARALLEL = 256
+_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
 
 
 class LLM:
@@ -52,8 +62,17 @@ class LLM:
         temperature: 0 always chooses the likeliest token.
         top_k, top_p, min_p: which tokens may be drawn. 0, 1 and 0 allow them all.
         repetition_penalty: above 1, it discourages the tokens of the prompt and of the text so far.
+        presence_penalty, frequency_penalty: from -2 to 2, as OpenAI defines them.
+        logit_bias: a dict from token ids to what is added to their logits, from -100 to 100.
         seed: makes the draws repeatable.
         stop: a string, or a list of them, before which the text ends.
+        logprobs: give each token's log-probability, with this many of the likeliest, up to 20.
+        json_schema, regex, grammar: the form that the answer must have. A grammar is written in Lark.
+
+    A conversation also takes these, spelled as in OpenAI's API.
+
+        tools, tool_choice, parallel_tool_calls: the functions that the model may call.
+        reasoning_effort: "none" turns a model's thinking off, and "low", "medium" or "high" turns it on.
     """
 
     def __init__(
@@ -74,10 +93,10 @@ class LLM:
         if parallel is not None:
             check_number("parallel", parallel, 1, _MOST_PARALLEL, whole=True)
         gpu = gpu_of(device)  # It opens while the rest is imported and read.
-        from rushlight.llm.engine import Engine
         from rushlight.llm.source import read_source
 
-        self._source = read_source(
+        read = partial(
+            read_source,
             model,
             revision=revision,
             lora=lora,
@@ -88,7 +107,9 @@ class LLM:
             kv_cache=kv_cache,
             precision=precision,
         )
-        self._engine = Engine(gpu, self._source.compile(gpu.profile, parallel and int(parallel)))
+        self._source, self._engine = self._load(gpu, read, parallel and int(parallel))
+        self._known_vocabulary: Vocabulary | None = None
+        self._reading_vocabulary = threading.Lock()
 
     @property
     def context(self) -> int:
@@ -105,7 +126,11 @@ class LLM:
         return self._engine.last_run
 
     def chat(
-        self, messages: Messages, *, chat_template_kwargs: Variables | None = None, **options: Unpack[Options]
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Variables | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Completion:
         """The assistant's reply to a list of `{"role": ..., "content": ...}`.
 
@@ -122,7 +147,7 @@ class LLM:
         messages_or_prompt: Messages | Prompt,
         *,
         chat_template_kwargs: Variables | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ChatOptions],
     ) -> Stream:
         """As `chat` or `generate`, but giving the text in pieces. The arguments are checked at once."""
         given: Any = messages_or_prompt
@@ -137,7 +162,7 @@ class LLM:
         requests: Iterable[Messages | Prompt],
         *,
         chat_template_kwargs: Variables | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """What `chat` or `generate` gives for each, in order. All are checked, and then run together."""
         if (
@@ -168,6 +193,11 @@ class LLM:
         assert sequence.logits is not None
         return sequence.logits
 
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes of one token, which may be only part of a character."""
+        check_number("token", token, 0, self._engine.runner.vocabulary - 1, whole=True)
+        return self._vocabulary().token_bytes(int(token))
+
     def bundle(self, folder: Name) -> None:
         """Write a folder with a chat page that runs this model in a browser, from any static host.
 
@@ -187,19 +217,62 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reply(self, messages: Messages, variables: Variables | None, options: Options) -> Stream:
-        tokenizer, request = self._tokenizer(), self._source.reply_request(options)
-        prompt = tokenizer.encode_chat(messages, variables)
-        self._engine.check_prompt(prompt)
-        return Stream(self._engine, prompt, request, Detokenizer(tokenizer.decode, []))
+    def _load(self, gpu: Gpu, read: Callable[..., Source], lanes: int | None) -> tuple[Source, Engine]:
+        from rushlight.llm.engine import Engine
 
-    def _continuation(self, prompt: Prompt, options: Options) -> Stream:
-        request = self._source.request(options)
-        ids = self._tokenizer().encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
-        self._engine.check_prompt(ids)
+        source = read()
+        return source, Engine(gpu, source.compile(gpu.profile, lanes))
+
+    def _reply(self, messages: Messages, variables: Variables | None, options: ChatOptions) -> Stream:
+        general: Any = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+        chat, request = self._chat, self._source.reply_request(general)
+        turn = chat.turn(messages, variables, options, request.format)
+        self._check(turn.prompt, request)
+        matcher = None
+        if option := turn.constraint:
+            vocabulary = self._vocabulary()
+            matcher = vocabulary.matcher(option, turn.grammars(vocabulary.special_id))
+        detokenizer = Detokenizer(chat.tokenizer.decode, [])
+        return Stream(self._engine, turn.prompt, request, detokenizer, matcher, turn.parser)
+
+    def _continuation(self, prompt: Prompt, options: Mapping[str, Any]) -> Stream:
+        if misplaced := [name for name in _CHAT_OPTIONS if options.get(name) is not None]:
+            raise OptionError(misplaced[0], "is for a conversation; give messages, and not a plain prompt")
+        general: Any = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+        request = self._source.request(general)
+        ids = (
+            self._tokenizer().encode(prompt, context=self.context)
+            if isinstance(prompt, str)
+            else _token_ids(prompt)
+        )
+        self._check(ids, request)
+        matcher = None
+        if answer := request.format:
+            matcher = self._vocabulary().matcher(answer.option, [answer.definition])
+            request = replace(request, stop_ids=request.stop_ids | self._vocabulary().stop_ids)
         has_text = self._source.tokenizer is not None or request.stop_strings
         decode = self._tokenizer().decode if has_text else lambda _: ""
-        return Stream(self._engine, ids, request, Detokenizer(decode, ids))
+        return Stream(self._engine, ids, request, Detokenizer(decode, ids), matcher)
+
+    def _check(self, prompt: list[int], request: Request) -> None:
+        self._engine.check_prompt(prompt)
+        self._engine.check_bias(request.sampling.logit_bias)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        from rushlight.llm.chat.turn import Chat
+
+        return Chat(self._tokenizer(), self.context)
+
+    def _vocabulary(self) -> Vocabulary:
+        """Reading it holds the GIL for up to a second, so a server asks for it before it listens."""
+        from rushlight.llm.grammar import Vocabulary
+
+        with self._reading_vocabulary:
+            if self._known_vocabulary is None:
+                backend, stop_ids = self._tokenizer().backend, self._source.reply_request({}).stop_ids
+                self._known_vocabulary = Vocabulary(backend, self._engine.runner.vocabulary, stop_ids)
+            return self._known_vocabulary
 
     def _tokenizer(self) -> Tokenizer:
         if self._source.tokenizer is None:
@@ -208,6 +281,15 @@ class LLM:
                 "name one with tokenizer= (--tokenizer), or give token ids"
             )
         return self._source.tokenizer
+
+
+class LongContextLLM(LLM):
+    """For `chat` and `serve`, which need the room for tools and thinking."""
+
+    def _load(self, gpu: Gpu, read: Callable[..., Source], lanes: int | None) -> tuple[Source, Engine]:
+        from rushlight.llm.loading import load_with_long_context
+
+        return load_with_long_context(gpu, read, lanes)
 
 
 def _is_chat(given: object) -> bool:

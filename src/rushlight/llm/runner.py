@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from rushlight.core.batch import METHOD, OUTPUTS, CacheLayout, Place, Segment
 from rushlight.core.dtypes import Array
 from rushlight.core.progress import progress
+from rushlight.llm.sampling import SUPPRESSED
 from rushlight.llm.scheduler import Run, Step
 from rushlight.plan.schema import Plan, ReadPieces, Weights
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending
 from rushlight.runtime.gpu import Gpu
 
-_LOGITS, _TOKENS, _HISTORY = map(OUTPUTS.index, ("logits", "tokens", "history"))
+_LOGITS, _TOKENS, _HISTORY, _LOGPROBS = map(OUTPUTS.index, ("logits", "tokens", "history", "logprobs"))
 # Rounding the longest length up lets many steps in a row have the same sizes, which the executor remembers.
 _LENGTH_STEP = 64
 
@@ -43,6 +45,8 @@ class Runner:
         self.vocabulary = ports[self._ports["history"]].largest[1]
         self._sent: dict[str, list[object]] = {}
         """What some of the inputs hold now, so that they need not be uploaded again."""
+        self._unclean: set[tuple[str, int]] = set()
+        """The inputs and lanes in which an earlier sequence may have left something other than zeros."""
 
     def reset(self) -> None:
         """After an interruption, at any point."""
@@ -54,24 +58,50 @@ class Runner:
         for lane, position, slots in step.pages:
             self._write("pages", lane * self.layout.context + position, slots)
         for run in step.admitted:
-            if run.sequence.sampling.has_penalty:
-                self._write("history", run.lane.number * self.vocabulary, self._history(run))
+            self._prepare_lane(run)
 
         inputs: list[Array | Fed] = list(self._unchanged)
         for name, given in (self._batch(step) | self._sampling(step)).items():
             inputs[self._ports[name]] = given
-        sampled = [run.sequence for run, _ in step.sampled]
-        outputs, feed = ([_TOKENS], {_TOKENS: self._ports["previous"]}) if sampled else ([], {})
-        if any(sequence.wants_logits for sequence in sampled):
-            outputs.append(_LOGITS)
-        if any(sequence.sampling.has_penalty for sequence in sampled):
-            feed[_HISTORY] = self._ports["history"]
+        outputs, feed = ({_TOKENS}, {_TOKENS: self._ports["previous"]}) if step.sampled else (set(), {})
+        for run, _ in step.sampled:
+            sequence = run.sequence
+            if sequence.wants_logits:
+                outputs.add(_LOGITS)
+            if sequence.wants_logprobs:
+                outputs.add(_LOGPROBS)
+            if sequence.sampling.has_penalty:
+                feed[_HISTORY] = self._ports["history"]
+            if sequence.matcher:
+                self._steer("forbidden", run, sequence.matcher.forbidden)
         return self.executable.submit(METHOD, inputs, outputs, feed)
 
-    def collect(self, call: Pending) -> tuple[list[int], Array | None]:
-        """The sampled tokens, and their logits if any sequence wants them."""
+    def collect(self, call: Pending) -> tuple[list[int], Array | None, Array | None]:
+        """The sampled tokens, and their logits and log-probabilities if any sequence wants them."""
         results = call.result()
-        return [] if results[_TOKENS] is None else results[_TOKENS].tolist(), results[_LOGITS]
+        return (
+            [] if results[_TOKENS] is None else results[_TOKENS].tolist(),
+            results[_LOGITS],
+            results[_LOGPROBS],
+        )
+
+    def _prepare_lane(self, run: Run) -> None:
+        sampling, lane = run.sequence.sampling, run.lane.number
+        if sampling.has_penalty:
+            self._write("history", lane * self.vocabulary, self._history(run))
+        for name, dtype in (("bias", np.float32), ("forbidden", np.int32)):
+            if (name, lane) in self._unclean:
+                self._steer(name, run, np.zeros(self._unchanged[self._ports[name]].shape[1], dtype))
+                self._unclean.remove((name, lane))
+        if sampling.logit_bias or sampling.suppressed:
+            bias = np.zeros(self.vocabulary, np.float32)
+            bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            bias[[token for token in sampling.suppressed if 0 <= token < len(bias)]] = SUPPRESSED
+            self._steer("bias", run, bias)
+
+    def _steer(self, name: str, run: Run, row: Array) -> None:
+        self._unclean.add((name, run.lane.number))
+        self._write(name, run.lane.number * len(row), row)
 
     def _batch(self, step: Step) -> dict[str, Array | Fed]:
         segments = step.segments
@@ -99,7 +129,7 @@ class Runner:
         ]
         width = self._unchanged[self._ports["settings"]].shape[1]
         return {
-            "settings": np.array(rows, np.float32) if rows else Fed((1, width)),
+            "settings": self._changed("settings", rows, np.float32) if rows else Fed((1, width)),
             "lanes": self._ints("lanes", [segment.lane for _, segment in step.sampled] or [0]),
             "draws": np.array([any(row.noise for row in rows)], np.int32),
         }
@@ -111,7 +141,10 @@ class Runner:
         return history
 
     def _ints(self, name: str, values: list[int] | list[list[int]]) -> Array | Fed:
-        array = np.array(values, np.int32)
+        return self._changed(name, values, np.int32)
+
+    def _changed(self, name: str, values: list[Any], dtype: type) -> Array | Fed:
+        array: Array = np.array(values, dtype)
         is_there, self._sent[name] = self._sent.get(name) == values, list(values)
         return Fed(array.shape) if is_there else array
 

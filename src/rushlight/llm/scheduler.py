@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error
 from rushlight.llm.cache import NO_SLOTS, Lane, SlotPool, common_length
 from rushlight.llm.sampling import Sampling
+
+if TYPE_CHECKING:
+    from rushlight.llm.grammar import Matcher
 
 # Slots are taken several at a time, since each time the device's page table must be written.
 _SLOTS_AT_ONCE = 32
@@ -44,7 +48,12 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     reuses_cache: bool = True
     wants_logits: bool = False
+    wants_logprobs: bool = False
+    matcher: Matcher | None = None
+    """Its place in a grammar. It cannot run ahead, since each token decides which may come next."""
 
+    logprobs: list[Array] = field(default_factory=list)
+    """For each generated token, its row of the output of that name."""
     logits: Array | None = None
     error: Error | None = None
     cached_tokens: int | None = None
@@ -65,6 +74,15 @@ class Sequence:
     def has_news(self) -> bool:
         """Whether `next_token` can answer."""
         return self.read < len(self.tokens) or self.has_ended
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.matcher is not None and not self.matcher.has_mask(len(self.tokens) - self.prompt_length)
+
+    def follow_grammar(self) -> None:
+        """Have the next token's mask worked out, if that is not under way already."""
+        if self.matcher is not None and not self.has_ended:
+            self.error = self.matcher.follow(self.tokens, self.prompt_length)
 
     def next_token(self) -> int | None:
         """The first that has not been read, if there is one."""
@@ -136,7 +154,7 @@ class Scheduler:
             self._admit()
         # Decoding comes first, and then the shortest prompts, so that none is held behind a long one.
         ready = sorted(filter(self._can_go_on, self.running), key=lambda run: run.known_ahead)
-        if not ready:
+        if not ready or self._should_regroup(ready):
             return None
         step, room = Step(), self.layout.chunk
         if ready[0].known_ahead <= 1:  # Others would wait for their next token during all of a long chunk.
@@ -148,7 +166,9 @@ class Scheduler:
             self._last_sampling = step
         return step
 
-    def complete(self, step: Step, tokens: Iterable[int], logits: Array | None) -> None:
+    def complete(
+        self, step: Step, tokens: Iterable[int], logits: Array | None, logprobs: Array | None = None
+    ) -> None:
         """Take a step's results. Steps complete in the order in which they were scheduled."""
         for row, ((run, _), token) in enumerate(zip(step.sampled, tokens, strict=True)):
             sequence = run.sequence
@@ -159,7 +179,11 @@ class Scheduler:
                 continue
             if logits is not None and sequence.wants_logits:
                 sequence.logits = logits[row].copy()
+            if logprobs is not None and sequence.wants_logprobs:
+                # An interruption may have left one here whose token was never appended.
+                sequence.logprobs[len(sequence.tokens) - sequence.prompt_length :] = [logprobs[row]]
             sequence.tokens.append(token)
+            sequence.follow_grammar()
 
     def abandon(self, step: Step) -> None:
         """The step ran, but its results were lost. Its sequences will sample those tokens again."""
@@ -171,8 +195,17 @@ class Scheduler:
         return len(sequence.tokens) - sequence.read >= self._backlog
 
     def _can_go_on(self, run: Run) -> bool:
-        has_token = run.known_ahead > 0 or run.sampled_in is self._last_sampling
+        if run.sequence.matcher is None:
+            has_token = run.known_ahead > 0 or run.sampled_in is self._last_sampling
+        else:
+            has_token = run.known_ahead > 0 and not run.sequence.awaits_mask
         return has_token and run.position + 1 < run.sequence.most_tokens and not self._is_paused(run.sequence)
+
+    def _should_regroup(self, ready: list[Run]) -> bool:
+        """Runs under grammars that took turns would each pay for whole steps, so the early ones wait."""
+        return all(run.sequence.matcher and run.known_ahead == 1 for run in ready) and any(
+            run.sequence.matcher and run.known_ahead < 1 for run in self.running
+        )
 
     def _add(self, step: Step, run: Run, room: int) -> None:
         lane, start, known = run.lane, run.position, run.sequence.tokens

@@ -34,7 +34,7 @@ from rushlight.plan.profile import Profile
 
 Name = str | os.PathLike[str]
 
-_DEFAULT_CONTEXT = 4096
+DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ def read_source(
     kv_cache: str = "f16",
     precision: str = "f32",
     random_shapes: bool = False,
+    default_context: int = DEFAULT_CONTEXT,
 ) -> Source:
     """With `random_shapes`, a name in `SHAPES` means random weights."""
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
@@ -105,7 +106,7 @@ def read_source(
         else:
             found = _read_checkpoint(model, revision, weights, given, adapter)
     checkpoint = found.checkpoint
-    context = context or min(_DEFAULT_CONTEXT, checkpoint.family.max_position_embeddings)
+    context = context or min(default_context, checkpoint.family.max_position_embeddings)
     settings = {"context": context, "cache_dtype": cache_dtype, "precision": activations}
 
     def compile_for(profile: Profile, lanes: int | None) -> Decoder:

@@ -15,7 +15,7 @@ from rushlight.core import expr
 from rushlight.core.batch import Settings
 from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Value
-from rushlight.ir.sampling import Sample
+from rushlight.ir.sampling import Likeliest, Sample
 from rushlight.kernels.builder import Kernel
 from rushlight.kernels.task import Launch, Route, Stored, Task, at_most, scratch
 
@@ -30,6 +30,42 @@ def sample_routes(task: Task) -> Iterator[Route]:
     assert isinstance(task.node.op, Sample)
     yield Route("argmax", lambda: list(_Sampler(task).best()), at_most(task.node.op.draws, 0))
     yield Route("sample", lambda: list(_Sampler(task).draw()))
+
+
+def likeliest_routes(task: Task) -> Iterator[Route]:
+    yield Route("likeliest", lambda: list(_likeliest(task)))
+
+
+def _likeliest(task: Task) -> Iterator[Launch]:
+    """Each piece of the vocabulary ranks its own tokens, and then one workgroup a row ranks theirs."""
+    op = task.node.op
+    assert isinstance(op, Likeliest)
+    scores, tokens = task.node.inputs
+    rows, count = scores.shape[0], expr.upper(scores.shape[1])
+    pieces = -(-count // _PIECE)
+    finalists = scratch("finalists", (rows, pieces * op.count, 4))
+    for is_final in (False, True):
+        kernel, groups = Kernel("likeliest", task), rows * (1 if is_final else pieces)
+        kernel.reader("load_score", scores)
+        if is_final:
+            kernel.reader("load_token", ir.cast(tokens, DType.I32))
+            kernel.reader("load_finalist", finalists(), run=4)
+            kernel.writer("store_entry")
+        else:
+            kernel.writer("store_finalist", finalists, run=4)
+        yield kernel.launch(
+            "sampling/likeliest",
+            threads=kernel.threads(32 if task.profile.software else 256),
+            groups=groups,
+            flops=groups * _PIECE * op.count,
+            count=count,
+            pieces=pieces,
+            piece=_PIECE,
+            ranks=op.count,
+            unlikely=op.UNLIKELY,
+            is_final=is_final,
+            surveys=True,
+        )
 
 
 class _Sampler:
