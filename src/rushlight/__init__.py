@@ -11,9 +11,11 @@ __version__ = "0.1.0"
 # Each name is imported on first use, so that the command line starts quickly and torch stays optional.
 _HOMES = {
     "Device": "api.device",
+    "Embedder": "tasks.embed",
     "LLM": "llm",
     "Method": "api.program",
     "Program": "api.program",
+    "Reranker": "tasks.rerank",
     "Tensor": "runtime.tensor",
     "Trainer": "tasks.train",
     "compile": "api.compile",
@@ -24,9 +26,11 @@ _HOMES = {
 __all__ = [
     "LLM",
     "Device",
+    "Embedder",
     "Error",
     "Method",
     "Program",
+    "Reranker",
     "Tensor",
     "Trainer",
     "compile",
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
     from rushlight.api.verify import verify
     from rushlight.llm import LLM
     from rushlight.runtime.tensor import Tensor
+    from rushlight.tasks.embed import Embedder
+    from rushlight.tasks.rerank import Reranker
     from rushlight.tasks.train import Trainer
 else:
 

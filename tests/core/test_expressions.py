@@ -109,3 +109,11 @@ def test_an_undecided_comparison_proves_nothing():
     assert not expr.provably_le(1, n)
     with pytest.raises(TypeError, match="not known until the call"):
         bool(n)
+
+
+def test_a_budget_bounds_a_product():
+    length = expr.symbol("length", 4, 30)
+    count = expr.within_budget("count", length, 100)
+    assert expr.bounds(count) == (1, 25)
+    assert expr.bounds(3 * count * length) == (12, 300)
+    assert expr.bounds(count * length * length) == (16, 3000)

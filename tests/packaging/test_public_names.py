@@ -17,8 +17,9 @@ from rushlight.llm.reply import Completion, Delta, Logprob, ToolCall
 from rushlight.llm.stream import Stream
 from rushlight.runtime.executor import Dispatched, Run
 from rushlight.runtime.stats import Stats
+from rushlight.tasks.tokens import Tokens
 
-RETURNED = [Completion, Delta, Dispatched, Logprob, Report, Run, Stats, Stream, ToolCall]
+RETURNED = [Completion, Delta, Dispatched, Logprob, Report, Run, Stats, Stream, ToolCall, Tokens]
 """Users reach their members, but not their names or constructors."""
 
 PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__iter__", "__next__"}

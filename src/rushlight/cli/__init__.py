@@ -16,7 +16,19 @@ import rushlight
 from rushlight.cli.paths import with_home_expanded
 from rushlight.cli.streams import set_up_streams
 
-_COMMANDS = ("generate", "chat", "serve", "run", "inspect", "profile", "bench", "bundle", "cache", "devices")
+_COMMANDS = (
+    "generate",
+    "chat",
+    "embed",
+    "serve",
+    "run",
+    "inspect",
+    "profile",
+    "bench",
+    "bundle",
+    "cache",
+    "devices",
+)
 
 
 def _print_version(asked: bool) -> None:

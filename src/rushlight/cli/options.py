@@ -11,6 +11,7 @@ LLM_NAMES = "A Hugging Face name, a folder, a .gguf, owner/repo:Q4_K_M or a .pte
 
 ProgramPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pte file, or a bundle's folder.")]
 LlmName = Annotated[str, typer.Argument(metavar="MODEL", help=LLM_NAMES + ".")]
+CheckpointName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
 
 Data = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="A .ptd of external weights. Repeatable.")
@@ -29,6 +30,10 @@ Library = Annotated[
 Weights = Annotated[
     str | None,
     typer.Option(metavar="int4|int8|f16|f32", help="By default int8, and int4 from a billion parameters."),
+]
+FloatWeights = Annotated[str | None, typer.Option(metavar="f32|f16|int8|int4", help="By default f32.")]
+MaxSeqLength = Annotated[
+    int | None, typer.Option(metavar="N", help="The tokens at which an embedder cuts a text.")
 ]
 Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The tokens that the KV cache holds.")]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]

@@ -38,6 +38,8 @@ class Symbol:
     low: int
     high: int
     below: Size | None = None
+    budget: tuple[str, int] | None = None
+    """Another symbol's name, and the most that the product of the two can be."""
 
     @property
     def bounds(self) -> Interval:
@@ -131,6 +133,13 @@ class Expr:
 def symbol(name: str, low: int, high: int) -> Size:
     """An unknown in `low..high`, or the one number that it can be."""
     return low if low == high else _of(Symbol(name, low, high))
+
+
+def within_budget(name: str, other: Size, most: int) -> Size:
+    """A positive unknown. The caller ensures that its product with the symbol `other` is at most `most`."""
+    partner = as_symbol(other)
+    assert partner is not None
+    return _of(Symbol(name, 1, most // partner.low, budget=(partner.name, most)))
 
 
 def index(name: str, size: Size) -> Size:
@@ -273,10 +282,21 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
 
 def _term_bounds(monomial: Monomial, factor: int) -> Interval:
     low = high = factor
-    for atom in monomial:
-        corners = [a * b for a in (low, high) for b in atom.bounds]
+    for interval in _factor_bounds(monomial):
+        corners = [a * b for a in (low, high) for b in interval]
         low, high = min(corners), max(corners)
     return low, high
+
+
+def _factor_bounds(monomial: Monomial) -> list[Interval]:
+    """Two symbols that share a budget count as one factor."""
+    for atom in monomial:
+        if isinstance(atom, Symbol) and atom.budget:
+            name, most = atom.budget
+            for partner in (other for other in monomial if other.name == name):
+                rest = _without(monomial, (atom, partner)) or ()
+                return [(atom.low * partner.bounds[0], most), *_factor_bounds(rest)]
+    return [atom.bounds for atom in monomial]
 
 
 def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
