@@ -34,7 +34,9 @@ def perplexity(file: Gguf, windows: np.ndarray) -> float:
 
     def build(trace: ir.Trace) -> ir.Graph:
         batch = nn.Batch(trace, CacheLayout(size, len(scored), size), DType.F16)
-        logits = family.logits(nn.Weights(GgufTensors(file, family.gguf_names())), batch)
+        logits = family.logits(
+            nn.Weights(GgufTensors(file, family.gguf_names(), family.ignored_tensors)), batch
+        )
         return trace.finish([logits], batch.updates)
 
     executable, losses = Model({"step": ir.trace(build)}).load(gpu_of(None)), []

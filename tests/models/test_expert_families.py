@@ -1,7 +1,5 @@
 """Mixtral, Qwen3 with experts and gpt-oss, in each way that their experts are stored."""
 
-import re
-
 import gguf
 import numpy as np
 import pytest
@@ -51,25 +49,6 @@ def expert_settings(writer, config):
         writer.add_sliding_window(config["sliding_window"])
 
 
-def stacked(tensors, _config):
-    changed = {name: x for name, x in tensors.items() if ".experts." not in name}
-    roles = {
-        "w1": "gate",
-        "w3": "up",
-        "w2": "down",
-        "gate_proj": "gate",
-        "up_proj": "up",
-        "down_proj": "down",
-    }
-    for name in tensors:
-        if found := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.experts\.0\.(\w+)\.weight", name):
-            each = (tensors.get(name.replace(".experts.0.", f".experts.{e}.")) for e in range(100))
-            changed[f"blk.{found[1]}.ffn_{roles[found[2]]}_exps.weight"] = np.stack(
-                [x for x in each if x is not None]
-            )
-    return changed
-
-
 def gpt_oss_tensors(tensors, config):
     changed = dict(tensors)
     for layer in range(config["num_hidden_layers"]):
@@ -89,9 +68,9 @@ LAYOUTS = {
     "mixtral": gguf_files.Family(
         gguf.MODEL_ARCH.LLAMA,
         expert_settings,
-        lambda x, config: stacked(gguf_files.llama_tensors(x, config), config),
+        lambda x, config: gguf_files.stacked_experts(gguf_files.llama_tensors(x, config), config),
     ),
-    "qwen3_moe": gguf_files.Family(gguf.MODEL_ARCH.QWEN3MOE, expert_settings, stacked),
+    "qwen3_moe": gguf_files.Family(gguf.MODEL_ARCH.QWEN3MOE, expert_settings, gguf_files.stacked_experts),
     "gpt_oss": gguf_files.Family(gguf.MODEL_ARCH.GPT_OSS, expert_settings, gpt_oss_tensors),
 }
 

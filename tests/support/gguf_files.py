@@ -128,6 +128,26 @@ def llama_tensors(tensors, config):
     return changed
 
 
+def stacked_experts(tensors, _config=None):
+    """A tensor for each projection of a layer, in place of one for each expert."""
+    changed = {name: x for name, x in tensors.items() if ".experts." not in name}
+    roles = {
+        "w1": "gate",
+        "w3": "up",
+        "w2": "down",
+        "gate_proj": "gate",
+        "up_proj": "up",
+        "down_proj": "down",
+    }
+    for name in tensors:
+        if found := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.experts\.0\.(\w+)\.weight", name):
+            each = (tensors.get(name.replace(".experts.0.", f".experts.{e}.")) for e in range(100))
+            changed[f"blk.{found[1]}.ffn_{roles[found[2]]}_exps.weight"] = np.stack(
+                [x for x in each if x is not None]
+            )
+    return changed
+
+
 def llama3_divisors(rope, size):
     """What Llama 3's scaling divides each rotary frequency by."""
     wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)

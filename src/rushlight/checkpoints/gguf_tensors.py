@@ -54,9 +54,12 @@ def plus_one(name: str) -> Stored:
 
 
 class GgufTensors(Tensors):
-    def __init__(self, gguf: Gguf, names: GgufNames) -> None:
+    """`ignored` matches the file's names of the tensors that no model reads."""
+
+    def __init__(self, gguf: Gguf, names: GgufNames, ignored: str) -> None:
         self._gguf = gguf
         self._stored = partial(stored_as, names)
+        self._ignored = ignored
         if others := sorted({tensor.type for tensor in gguf.tensors.values()} - _FORMS.keys()):
             raise UnsupportedError(
                 f"it holds tensors of type {', '.join(others)}; "
@@ -79,7 +82,9 @@ class GgufTensors(Tensors):
 
     def unused(self, used: Collection[str]) -> list[str]:
         read = {ROPE_DIVISORS, *LONGROPE_DIVISORS.values(), *(self._stored(name).name for name in used)}
-        return [name for name in self._gguf.tensors if name not in read]
+        return [
+            name for name in self._gguf.tensors if name not in read and not re.fullmatch(self._ignored, name)
+        ]
 
     def cache_entry(self) -> CacheFile:
         """It is empty, since repacking is about as quick as reading a copy would be."""

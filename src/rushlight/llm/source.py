@@ -46,6 +46,8 @@ class Source:
     """For a profile, and a count of lanes or the default."""
     tokenizer: Tokenizer | None
     defaults: Defaults
+    checkpoint: Checkpoint | None = None
+    """Of a model that one of our own families runs."""
 
     def request(self, options: Options) -> Request:
         """A special token leaves no text to match, so a stop string that names one stops at its id."""
@@ -115,7 +117,7 @@ def read_source(
         with blaming(model):
             return kept_decoder(checkpoint.tensors, name, found.architecture, make)
 
-    return Source(found.name, context, compile_for, found.tokenizer, found.defaults)
+    return Source(found.name, context, compile_for, found.tokenizer, found.defaults, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ def _read_gguf(
         raise InputError("a GGUF file runs in the formats that it has; leave `weights` out")
     gguf = open_gguf(model, revision)
     family = models.from_gguf(gguf)
-    checkpoint = Checkpoint(family, GgufTensors(gguf, family.gguf_names()), lora)
+    checkpoint = Checkpoint(family, GgufTensors(gguf, family.gguf_names(), family.ignored_tensors), lora)
     return _Found(
         gguf.name, checkpoint, "", given or gguf_tokenizer(gguf.metadata), gguf_defaults(gguf.metadata)
     )

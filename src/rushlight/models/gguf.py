@@ -51,8 +51,9 @@ class GgufSettings(Settings):
         super().__init__(own, f"its metadata for {self.architecture!s:.40}")
 
     def uniform_count(self, name: str, default: int | None = None) -> int:
-        """A count that a file may also give as a list, with an entry for each layer."""
+        """A count that a file may also give as a list, with an entry for each layer: 0 if it has none."""
         value = self.get(name, default)
+        value = [entry for entry in value if entry != 0] if isinstance(value, list) else value
         if isinstance(value, list) and any(entry != value[0] for entry in value):
             raise UnsupportedError(f"{name} differs between layers, which is not implemented for this family")
         return Settings({name: value[0] if isinstance(value, list) and value else value}, self.file).count(
@@ -108,7 +109,9 @@ class GgufSettings(Settings):
 
     def _uniform_sizes(self, heads: int) -> dict[str, Any]:
         return {
-            "intermediate_size": self.uniform_count("feed_forward_length"),
+            "intermediate_size": self.uniform_count(
+                "feed_forward_length", self.get("expert_feed_forward_length")
+            ),
             "num_key_value_heads": self.uniform_count("attention.head_count_kv", heads),
         }
 

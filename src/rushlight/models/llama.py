@@ -73,20 +73,20 @@ class Llama(Family):
 
     def windows_by_type(self, config: Settings, window: int | None, first: int = 0) -> list[int | None]:
         """Without `layer_types`, the layers from `first` on slide."""
-        layers, windows = self.num_hidden_layers, {"full_attention": None}
-        types = config.get("layer_types")
-        if types is None:
-            return [window if layer >= first else None for layer in range(layers)]
-        known = windows | ({"sliding_attention": window} if window else {})
-        if (
-            not isinstance(types, list)
-            or len(types) != layers
-            or any(kind not in list(known) for kind in types)
-        ):
-            raise UnsupportedError(
-                f"layer_types must give each layer one of {list(known)}, not {types!r:.80}"
-            )
+        known = {"full_attention": None} | ({"sliding_attention": window} if window else {})
+        if (types := self.read_layer_types(config, list(known))) is None:
+            return [window if layer >= first else None for layer in range(self.num_hidden_layers)]
         return [known[kind] for kind in types]
+
+    def read_layer_types(self, config: Settings, known: list[str]) -> list[str] | None:
+        types: list[str] | None = config.get("layer_types")
+        if types is not None and (
+            not isinstance(types, list)
+            or len(types) != self.num_hidden_layers
+            or any(kind not in known for kind in types)
+        ):
+            raise UnsupportedError(f"layer_types must give each layer one of {known}, not {types!r:.80}")
+        return types
 
     def logits(self, w: nn.Weights, batch: nn.Batch) -> Value:
         x = self.embed(w["model.embed_tokens"], batch.tokens)

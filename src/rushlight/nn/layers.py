@@ -22,8 +22,18 @@ def embedding(w: Weights, tokens: Value, vocab_size: int, hidden_size: int) -> V
     return x
 
 
-def linear(w: Weights, x: Value, out_features: int, *, bias: bool = False) -> Value:
-    return linears(w, x, [out_features], bias=bias)[0]
+def linear(
+    w: Weights,
+    x: Value,
+    out_features: int,
+    *,
+    bias: bool = False,
+    order: Callable[[Value], Value] | None = None,
+) -> Value:
+    """If a file has moved the weight's columns, `order` moves x's alike. An adapter's stay in place."""
+    shape = out_features, _width(x)
+    moved = order(x) if order and not w.replacement("weight", shape) else None
+    return _project(w, x, w.matrix("weight", *shape), [out_features], bias=bias, moved=moved)[0]
 
 
 def linears(w: Weights, x: Value, sizes: Sequence[int], *, bias: bool = False) -> list[Value]:
@@ -61,11 +71,13 @@ def gated_mlp(
     return linear(w["down_proj"], activation(gate) * up, _width(x), bias=bias)
 
 
-def _project(w: Weights, x: Value, weight: Value, sizes: Sequence[int], *, bias: bool) -> list[Value]:
+def _project(
+    w: Weights, x: Value, weight: Value, sizes: Sequence[int], *, bias: bool, moved: Value | None = None
+) -> list[Value]:
     """An adapter's factors stay apart from the weight, which may be quantised."""
     low_rank, results = w.low_rank((sum(sizes), _width(x))), []
     for start, stop in pairwise(accumulate(sizes, initial=0)):
-        y = ir.linear(x, weight if len(sizes) == 1 else weights.rows(weight, start, stop))
+        y = ir.linear(moved or x, weight if len(sizes) == 1 else weights.rows(weight, start, stop))
         if bias:
             y = y + ir.narrow(w.array("bias", sum(sizes)), 0, start, stop - start)
         if low_rank:
