@@ -227,7 +227,6 @@ def test_decompositions_reach_beyond_core_aten(device):
     ("function", "shapes", "message"),
     [
         (lambda x: second(first(x)), None, r"rushlight_test\.first, rushlight_test\.second"),
-        (lambda x: x + 1, (({0: Dim("n")},),), r"dimension 0 .* max="),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), None, "control flow"),
         (
             lambda x: torch.special.airy_ai(x) + torch.renorm(x[None], 2, 0, 1),

@@ -28,7 +28,7 @@ class CompiledProgram(Program):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(args, kwargs)
         outputs = self.load_method("forward").execute(inputs)
-        changed = self._signature._changed
+        changed = self._signature.changed
         for index, position in enumerate(changed, len(outputs) - len(changed)):
             if isinstance(target := inputs[position], Tensor):
                 assign(target, outputs[index])

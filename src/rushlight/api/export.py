@@ -28,6 +28,8 @@ def export_pte(
         dynamic_shapes: as for `torch.export.export`. Each `Dim` needs a `max`.
     """
     require_package("executorch", "export_pte")
-    from rushlight.frontends.export import Prepared, to_pte
+    from rushlight.frontends.export import Prepared, ceilings, to_pte
 
-    return to_pte.checked_pte(Prepared(module, args, kwargs, dynamic_shapes))
+    prepared = Prepared(module, args, kwargs, dynamic_shapes)
+    ceilings.require_bounds(prepared.captured)
+    return to_pte.checked_pte(prepared)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from rushlight.core.errors import InputError, UnsupportedError
 from rushlight.frontends.export.attributes import watching
-from rushlight.frontends.export.symbols import Symbols
+from rushlight.frontends.export.ceilings import require_bounds
 from rushlight.frontends.export.tensors import to_tensor
 
 
@@ -20,28 +20,15 @@ def capture(
     module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
     """A program in which every input's size has an upper bound."""
-    return capture_with_changes(module, args, kwargs, dynamic_shapes)[0]
+    program = capture_with_changes(module, args, kwargs, dynamic_shapes)[0]
+    require_bounds(program)
+    return program
 
 
 def capture_with_changes(
     module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, list[str]]:
-    """The same, and the paths of the attributes that the module assigned as it was traced."""
-    program, changed = _export(module, args, kwargs, dynamic_shapes)
-    symbols = Symbols(program.range_constraints)
-    for node in program.graph.find_nodes(op="placeholder"):
-        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-            if not isinstance(size, int) and symbols.bounds(size)[1] is None:
-                raise UnsupportedError(
-                    f"dimension {axis} of the input {node.name} is dynamic but has no upper bound; "
-                    'give it one, as in Dim("length", max=512)'
-                )
-    return program, changed
-
-
-def _export(
-    module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> tuple[ExportedProgram, list[str]]:
+    """A program, and the paths of the attributes that the module assigned as it was traced."""
     if isinstance(module, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram's shapes are settled; pass dynamic_shapes to torch.export")
@@ -66,5 +53,10 @@ def example_inputs(
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs must be a dict of example inputs by name, not {type(kwargs).__name__}")
     examples = (tuple(args or ()), dict(kwargs or {}))
-    examples = pytree.tree_map_only(np.ndarray, to_tensor, examples)
+    examples = pytree.tree_map_only(_is_array, to_tensor, examples)
     return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), examples)  # type: ignore[no-any-return]
+
+
+def _is_array(x: object) -> bool:
+    """NumPy's, or one on a device."""
+    return hasattr(x, "__array__") and not isinstance(x, torch.Tensor | np.generic)

@@ -13,8 +13,10 @@ from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.frontends.export.assumptions import refuse_hidden_state, sizes_that_cannot_be_one
 from rushlight.frontends.export.capture import capture_with_changes
+from rushlight.frontends.export.ceilings import Place, with_ceilings
 from rushlight.frontends.export.decompose import decompose
 from rushlight.frontends.export.eager import Eager
+from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.signature import Signature
 from rushlight.frontends.export.storage import check_strided, with_own_buffers, written_tensors
 from rushlight.frontends.export.tracer import trace_program
@@ -31,7 +33,8 @@ class Prepared:
             check_strided(node)
         self._module = module
         self._examples = program.example_inputs
-        self.eager = Eager(module, written_tensors(program))
+        self.written = written_tensors(program)
+        self.eager = Eager(module, self.written)
         buffers = [
             path.removeprefix("self.").replace("_buffers.", "") for path in changed if "._buffers." in path
         ]
@@ -54,5 +57,12 @@ class Prepared:
             return frozenset()
         return sizes_that_cannot_be_one(self.eager, self.functional, self._examples)
 
-    def trace(self, cache_dtype: DType, probes: Sequence[Node] = ()) -> ir.Graph:
-        return trace_program(self.functional, cache_dtype, probes, self.signature.names, self._never_one)
+    def trace(
+        self,
+        cache_dtype: DType,
+        probes: Sequence[Node] = (),
+        ceilings: Mapping[Place, int] = {},
+        sharing: Sharing | None = None,
+    ) -> ir.Graph:
+        program = with_ceilings(self.functional, ceilings)
+        return trace_program(program, cache_dtype, probes, self.signature.names, self._never_one, sharing)

@@ -33,7 +33,7 @@ class Signature:
         specs = program.graph_signature
         self._arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
         names = [argument.name for argument in self._arguments if not isinstance(argument, ConstantArgument)]
-        self._changed = [
+        self.changed = [
             names.index(spec.target)
             for spec in specs.output_specs
             if spec.kind is OutputKind.USER_INPUT_MUTATION
@@ -75,14 +75,14 @@ class Signature:
                     f"{argument.name} was {argument.value!r} when the model was compiled, and cannot change; "
                     "compile it again, or pass a tensor"
                 )
-        for position in self._changed:
+        for position in self.changed:
             _check_changeable(position, inputs)
         return inputs
 
     def unflatten(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """The module's result. Inputs that it changes in place are changed here too."""
-        count = len(outputs) - len(self._changed)
-        for position, value in zip(self._changed, outputs[count:], strict=True):
+        count = len(outputs) - len(self.changed)
+        for position, value in zip(self.changed, outputs[count:], strict=True):
             if isinstance(target := inputs[position], torch.Tensor):
                 target.detach().copy_(value)
             elif isinstance(target, np.ndarray):

@@ -75,7 +75,8 @@ def _join(draft: Draft, group: Sequence[_Held], nodes: Sequence[Node]) -> None:
     count = (max(held.stop for held in group) - first.start) // width
     whole = first.tensor.detach() if is_one else first.tensor.detach().as_strided((count,), (1,))
     target = f"state_{nodes[0].name}"
-    draft.constants[target] = whole.clone(memory_format=torch.contiguous_format)
+    is_plain = whole.is_contiguous() and not whole.storage_offset()  # Other methods know it by its memory.
+    draft.constants[target] = whole if is_plain else whole.clone(memory_format=torch.contiguous_format)
     with draft.graph.inserting_before(next(iter(draft.graph.nodes))):
         buffer = draft.graph.placeholder(f"b_{target}")
     buffer.meta["val"] = draft.fake_mode.from_tensor(draft.constants[target], static_shapes=True)
@@ -95,7 +96,7 @@ def _written_groups(program: ExportedProgram) -> Iterator[list[_Held]]:
     tensors, storages = [], set()
     for position, spec in enumerate(program.graph_signature.input_specs):
         tensor = held_tensor(program, spec.target)
-        if _has_memory(tensor):
+        if has_memory(tensor):
             reach = 1 + sum(
                 (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
@@ -124,7 +125,7 @@ def _written_nodes(program: ExportedProgram) -> Iterator[Node]:
                     yield from (x for x in pytree.tree_leaves(given) if isinstance(x, Node))
 
 
-def _has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
     """Not so a sparse, an empty or a meta tensor, nor a subclass that only wraps others, as torchao's do."""
     is_plain = isinstance(tensor, torch.Tensor) and not is_traceable_wrapper_subclass(tensor)
     return is_plain and tensor.layout == torch.strided and tensor.data_ptr() != 0

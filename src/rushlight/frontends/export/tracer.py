@@ -19,6 +19,7 @@ from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
+from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.storage import check_strided
 from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
@@ -37,13 +38,15 @@ def trace_program(
     probes: Sequence[Node] = (),
     names: Sequence[str] = (),
     never_one: Collection[Any] = (),
+    sharing: Sharing | None = None,
 ) -> ir.Graph:
     """The outputs are the module's, then the inputs that it changes; or else the values of `probes`.
 
     `names` are the inputs'. `never_one` are the symbols for which the program holds only from 2 up.
     """
     return ir.trace(
-        lambda trace: _Tracer(program, cache_dtype, trace, names, never_one).run(probes), cache(_seed)
+        lambda trace: _Tracer(program, cache_dtype, trace, names, never_one, sharing).run(probes),
+        cache(_seed),
     )
 
 
@@ -60,6 +63,7 @@ class _Tracer:
         trace: ir.Trace,
         names: Sequence[str],
         never_one: Collection[Any],
+        sharing: Sharing | None,
     ) -> None:
         self._names = dict(enumerate(names))
         self._never_one = never_one
@@ -71,7 +75,8 @@ class _Tracer:
         self._states: dict[str, ir.Value] = {}
         self._keys: dict[object, str] = {}
         self._input_count = 0
-        self._mutated = mutated_targets(program)
+        self._sharing = sharing or Sharing()
+        self._mutated = mutated_targets(program) | self._sharing.states
 
     def run(self, probes: Sequence[Node]) -> ir.Graph:
         graph, signature = self._program.graph, self._program.graph_signature
@@ -146,15 +151,16 @@ class _Tracer:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise UnsupportedError(f"{spec.target} is not a dense tensor with data; load the model's weights")
         shape, dtype = tuple(tensor.shape), dtype_of(tensor)
+        name = self._sharing.names.get(spec.target, spec.target)
         if spec.target in self._mutated:
             is_cache = any(is_functionalized(user) and "cache" in str(user.args[0]) for user in node.users)
             initial = to_numpy(tensor).copy().view if tensor.any() else None
             stored = self._cache_dtype if is_cache and dtype.is_float else dtype
-            self._states[spec.target] = ir.State(spec.target, shape, stored, initial)()
+            self._states[spec.target] = ir.State(name, shape, stored, initial)()
             return self._states[spec.target]
         if tensor.numel() <= 1:
             return ir.constant(to_numpy(tensor))
-        key = self._keys.setdefault((tensor.data_ptr(), shape, tensor.stride(), dtype), spec.target)
+        key = self._keys.setdefault((tensor.data_ptr(), shape, tensor.stride(), dtype), name)
         return ir.Constant(key, shape, dtype, partial(to_numpy, tensor))()
 
     def _call(self, node: Node) -> Any:
