@@ -122,7 +122,16 @@ def _written_nodes(program: ExportedProgram) -> Iterator[Node]:
             for position, formal in enumerate(formals):
                 if formal.alias_info and formal.alias_info.is_write:
                     given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
-                    yield from (x for x in pytree.tree_leaves(given) if isinstance(x, Node))
+                    yield from (_unconverted(x) for x in pytree.tree_leaves(given) if isinstance(x, Node))
+
+
+def _unconverted(node: Node) -> Node:
+    """A `.to` that changes nothing returns its operand, though its example has memory of its own."""
+    while getattr(node.target, "overloadpacket", None) is torch.ops.aten.to:
+        if node.meta["val"].dtype != node.args[0].meta["val"].dtype:
+            break
+        node = node.args[0]
+    return node
 
 
 def has_memory(tensor: Any) -> bool:
