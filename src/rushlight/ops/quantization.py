@@ -8,7 +8,7 @@ import numpy as np
 
 from rushlight import ir
 from rushlight.core import expr
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import Array, DType, pack_int4
 from rushlight.core.errors import ShapeError, UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Constant, Operand, Value
@@ -119,8 +119,17 @@ def quantize_affine(
 
 @lowers("torchao.dequantize_affine")
 def dequantize_affine(
-    codes: Value, block: Sequence[Size], scales: Value, zeros: Value | None, *_: object
+    codes: Value,
+    block: Sequence[Size],
+    scales: Value,
+    zeros: Value | None,
+    _dtype: object = None,
+    low: int | None = None,
+    high: int | None = None,
+    *_: object,
 ) -> Value:
+    if low is not None and high is not None and low >= -8 and high <= 7:
+        codes = _as_int4(codes)
     blocks, counts = _blocks(codes, block)
     is_weight = isinstance(codes.op, Constant) and codes.rank == 2 and block[0] == 1
     if is_weight and isinstance(block[1], int) and is_zero(zeros):
@@ -172,6 +181,28 @@ def choose_qparams_per_token(x: Value, *_: object) -> list[Value]:
     below, above = least / scale, most / scale
     zero = ir.where((low + below) + (high + above) > 0, low - below, high - above)
     return [scale, ir.apply("round", clamp(zero, low, high))]
+
+
+def _as_int4(codes: Value) -> Value:
+    """torchao keeps each 4-bit code of a weight in a byte."""
+    stored = codes.op
+    if (
+        not isinstance(stored, Constant)
+        or codes.dtype is not DType.I8
+        or codes.rank != 2
+        or stored.shape[1] % 8
+    ):
+        return codes
+
+    def read() -> Array:
+        array = stored.read()
+        if array.min() < -8 or array.max() > 7:
+            raise UnsupportedError(
+                "a weight has codes outside its quant_min and quant_max; quantise it again"
+            )
+        return pack_int4(array)
+
+    return Constant(f"{stored} packed", stored.shape, DType.I4, read)()
 
 
 def _symmetric_scale(rows: Value, mapping: str, low: int, high: int) -> Value:
