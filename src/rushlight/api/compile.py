@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rushlight.api.arrays import is_torch, to_torch
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.export_support import require_package
-from rushlight.api.model import Model
-from rushlight.api.program import Program
+from rushlight.api.growing import Ceilings, Growing
+from rushlight.api.model import Model, weight_type
+from rushlight.api.program import Method, Program
 from rushlight.core.dtypes import float_type
+from rushlight.core.errors import InputError
 from rushlight.runtime.executor import Executable
 from rushlight.runtime.tensor import Tensor, assign
 
 if TYPE_CHECKING:
     from rushlight.frontends.export import Signature
+    from rushlight.frontends.export.methods import Methods
 
 
-class CompiledProgram(Program):
-    """A program that is called as its module was."""
+class CompiledMethod(Method):
+    """A method that is called as its module was."""
 
-    def __init__(self, executable: Executable, model: Model, signature: Signature) -> None:
-        super().__init__(executable, model)
+    def __init__(self, executable: Executable | Growing, name: str, signature: Signature) -> None:
+        super().__init__(executable, name)
         self._signature = signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._signature.flatten(args, kwargs)
-        outputs = self.load_method("forward").execute(inputs)
-        changed = self._signature.changed
+        inputs, changed = self._signature.flatten(args, kwargs), self._signature.changed
+        for position in changed:
+            if isinstance(target := inputs[position], Tensor) and sum(x is target for x in inputs) > 1:
+                raise InputError(
+                    f"the module changes input {position} in place, so pass that Tensor only once"
+                )
+        outputs = self.execute(inputs)
         for index, position in enumerate(changed, len(outputs) - len(changed)):
             if isinstance(target := inputs[position], Tensor):
                 assign(target, outputs[index])
@@ -37,15 +46,28 @@ class CompiledProgram(Program):
         return self._signature.unflatten(inputs, outputs)
 
 
+class CompiledProgram(Program):
+    def __init__(self, executable: Executable | Growing, model: Model | None, methods: Methods) -> None:
+        super().__init__(executable, model)
+        self._methods = {name: CompiledMethod(executable, name, s) for name, s in methods.signatures.items()}
+        self._growing_methods = methods if model is None else None
+
+    def bundle(self, folder: str | os.PathLike[str]) -> None:
+        if self._growing_methods:
+            self._growing_methods.require_bounds()
+        super().bundle(folder)
+
+
 def compile(
     module: Any,
-    args: Sequence[Any] | None = None,
+    args: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
     device: Device | None = None,
     kv_cache: str = "f16",
     precision: str = "f32",
+    weights: str | None = None,
 ) -> CompiledProgram:
     """Compile a PyTorch model for a GPU.
 
@@ -54,20 +76,32 @@ def compile(
     Its bundle takes them by name, or in the order of the module's signature.
 
     Args:
-        module: an `nn.Module`, or an `ExportedProgram`, which needs no examples.
+        module: an `nn.Module`, or an `ExportedProgram`, which needs no examples. A dict of those gives a
+            program with a method for each, which share the tensors that the modules share. The next three
+            arguments are then dicts by the methods' names too.
         args: example positional arguments.
         kwargs: example keyword arguments.
-        dynamic_shapes: as for `torch.export.export`. Each `Dim` needs a `max`.
+        dynamic_shapes: as for `torch.export.export`. For a `Dim` with no `max`, a call that outgrows the
+            program compiles it again.
         device: by default, one shared device on the best adapter.
         kv_cache: "f16" or "f32", for an LLM's keys and values.
         precision: "f16" rounds the operands of matrix products and convolutions to f16.
+        weights: "f16", "int8" or "int4", to store float weights in. By default they stay as they are.
     """
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    stored = weight_type(weights)
     require_package("torch", "compile")
-    from rushlight.frontends import export
+    from rushlight.frontends.export.methods import Methods
 
-    gpu = gpu_of(device)
-    prepared = export.Prepared(module, args, kwargs, dynamic_shapes)
-    graph, signature = prepared.trace(cache_dtype), prepared.signature
-    to_bundle = Model({"forward": graph.with_inputs_in(signature.declared_order)}, activations)
-    return CompiledProgram(Model({"forward": graph}, activations).load(gpu), to_bundle, signature)
+    gpu, methods = gpu_of(device), Methods(module, args, kwargs, dynamic_shapes)
+
+    def build(ceilings: Ceilings) -> Model:
+        return Model(methods.trace(cache_dtype, ceilings), activations, weights=stored)
+
+    if any(methods.unbounded.values()):
+        return CompiledProgram(Growing(gpu, build, methods.unbounded), None, methods)
+    model = build(methods.unbounded)
+    in_order = {
+        name: g.with_inputs_in(methods.signatures[name].declared_order) for name, g in model.graphs.items()
+    }
+    return CompiledProgram(model.load(gpu), replace(model, graphs=in_order), methods)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeGuard
 
 from rushlight.api.device import Device, gpu_of
-from rushlight.api.model import Model
+from rushlight.api.model import Model, weight_type
 from rushlight.api.other_models import is_checkpoint, remedy_for
 from rushlight.api.program import Program
 from rushlight.core.dtypes import float_type
@@ -27,6 +27,7 @@ def load(
     device: Device | None = None,
     kv_cache: str = "f16",
     precision: str = "f32",
+    weights: str | None = None,
 ) -> Program:
     """Load an ExecuTorch program or a bundle onto a GPU.
 
@@ -36,12 +37,15 @@ def load(
         device: by default, one shared device on the best adapter.
         kv_cache: "f16" or "f32", for an LLM's keys and values.
         precision: "f16" rounds the operands of matrix products and convolutions to f16.
+        weights: "f16", "int8" or "int4", to store float weights in. By default they stay as they are.
     """
     if not is_bundle(source):
-        model = read_model(source, data, kv_cache, precision)
+        model = read_model(source, data, kv_cache, precision, weights)
         return Program(model.load(gpu_of(device)), model)
-    if data or (kv_cache, precision) != ("f16", "f32"):
-        raise InputError("a bundle is compiled already; give data, kv_cache and precision when you make it")
+    if data or (kv_cache, precision, weights) != ("f16", "f32", None):
+        raise InputError(
+            "a bundle is compiled already; give data, kv_cache, precision and weights when you make it"
+        )
     bundle, gpu = Bundle(Path(source)), gpu_of(device)
     return Program(Executable(gpu, *bundle.best_plan(gpu.profile)), None)
 
@@ -53,13 +57,20 @@ def is_bundle(source: File) -> TypeGuard[str | os.PathLike[str]]:
     return os.path.isdir(source) and not is_checkpoint(Path(source))  # noqa: PTH112 (it never raises)
 
 
-def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, precision: str) -> Model:
+def read_model(
+    source: File,
+    data: File | Sequence[File] | None,
+    kv_cache: str,
+    precision: str,
+    weights: str | None = None,
+) -> Model:
     """A `.pte`, read without a device."""
     files = [data] if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) else data or []
     if not isinstance(files, Iterable):
         raise InputError(f"data must be a .ptd file or a list of them, not {data!r}")
     files = list(files)
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    stored = weight_type(weights)
     with time_limit(seconds_for(max(map(size_of, [source, *files])))):
         try:
             graphs = load_pte(source, files, cache_dtype)
@@ -67,4 +78,4 @@ def read_model(source: File, data: File | Sequence[File] | None, kv_cache: str, 
             if isinstance(source, str | os.PathLike) and (remedy := remedy_for(Path(source))):
                 raise FormatError(f"cannot load {source}: it is not a .pte or a bundle; {remedy}") from error
             raise
-        return Model(graphs, activations, planning_seconds=seconds_left())
+        return Model(graphs, activations, planning_seconds=seconds_left(), weights=stored)

@@ -8,12 +8,22 @@ from dataclasses import dataclass
 
 from rushlight.compiler import compile_graphs, optimize
 from rushlight.core.dtypes import DType
+from rushlight.core.errors import InputError
 from rushlight.core.time_limit import time_limit
 from rushlight.ir import Graph
 from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Plan, Weights
 from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
+
+_WEIGHT_TYPES = {None: None, "f32": None, "f16": DType.F16, "int8": DType.I8, "int4": DType.I4}
+
+
+def weight_type(choice: str | None) -> DType | None:
+    """The type that a `weights` argument names. None leaves them as they are."""
+    if not isinstance(choice, str | None) or choice not in _WEIGHT_TYPES:
+        raise InputError(f'weights must be "f32", "f16", "int8" or "int4", not {choice!r}')
+    return _WEIGHT_TYPES[choice]
 
 
 @dataclass(frozen=True)
@@ -24,11 +34,13 @@ class Model:
     precision: DType = DType.F32
     fuse: bool = True
     planning_seconds: float = math.inf
+    weights: DType | None = None
 
     def optimized(self, profile: Profile) -> dict[str, Graph]:
         half = self.precision is DType.F16
         return {
-            name: optimize(g, profile, half_precision=half, fuse=self.fuse) for name, g in self.graphs.items()
+            name: optimize(g, profile, half_precision=half, fuse=self.fuse, weights=self.weights)
+            for name, g in self.graphs.items()
         }
 
     def compile(self, profile: Profile) -> tuple[Plan, Weights]:

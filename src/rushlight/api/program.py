@@ -13,6 +13,7 @@ import numpy as np
 
 from rushlight.api.arrays import check_rounding, is_torch, to_array, to_torch
 from rushlight.api.bundle import bundle_plans
+from rushlight.api.growing import Growing
 from rushlight.api.model import Model
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import InputError
@@ -26,7 +27,7 @@ from rushlight.runtime.tensor import Tensor, as_input
 class Method:
     """One entry point of a program. Get it from `Program.load_method`."""
 
-    def __init__(self, executable: Executable, name: str) -> None:
+    def __init__(self, executable: Executable | Growing, name: str) -> None:
         self._executable = executable
         self._name = name
         self._latest: Pending | None = None
@@ -36,6 +37,13 @@ class Method:
     def last_run(self) -> Run:
         """Its `dispatches` are what the latest call really ran, in order, each with `kernel` and `route`."""
         return self._latest.run if self._latest else Run()
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run the method. One output comes back bare, and several as a tuple."""
+        if named:
+            inputs += _in_order(named, self._executable.plan.methods[self._name].inputs[len(inputs) :])
+        results = self.execute(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def execute(self, inputs: Sequence[Any], outputs: Iterable[int] | None = None) -> list[Any]:
         """Run the method. Torch tensors in give torch tensors out; anything else gives NumPy arrays.
@@ -80,7 +88,7 @@ class Method:
 class Program:
     """A model on a device. Get it from `rushlight.load` or `rushlight.compile`."""
 
-    def __init__(self, executable: Executable, model: Model | None) -> None:
+    def __init__(self, executable: Executable | Growing, model: Model | None) -> None:
         self._executable = executable
         self._model = model
         self._methods = {name: Method(executable, name) for name in executable.plan.methods}
@@ -98,11 +106,7 @@ class Program:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run `forward`. One output comes back bare, and several as a tuple."""
-        method = self.load_method("forward")
-        if named:
-            inputs += _in_order(named, self._executable.plan.methods["forward"].inputs[len(inputs) :])
-        results = method.execute(inputs)
-        return results[0] if len(results) == 1 else tuple(results)
+        return self.load_method("forward")(*inputs, **named)
 
     def bundle(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that runs this program in a browser, from any static host. State starts afresh.
@@ -116,6 +120,10 @@ class Program:
     def reset(self) -> None:
         """Put caches and mutable buffers back to how they started."""
         self._executable.reset()
+
+    def manual_seed(self, seed: int) -> None:
+        """Start the model's random numbers afresh. The same seed then gives the same results."""
+        self._executable.manual_seed(seed)
 
     def close(self) -> None:
         """Return the program's GPU memory."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.api.export_support import require_package
-from rushlight.api.model import Model
+from rushlight.api.model import Model, weight_type
 from rushlight.api.program import Program
 from rushlight.core.accuracy import relative_error
 from rushlight.core.dtypes import float_type
@@ -44,6 +44,7 @@ def verify(
     device: Device | None = None,
     kv_cache: str = "f16",
     precision: str = "f32",
+    weights: str | None = None,
     tolerance: float = 1e-3,
 ) -> Report:
     """Run a model on a GPU and in eager PyTorch. If they differ, find the first op that does.
@@ -54,6 +55,7 @@ def verify(
         tolerance: the error allowed in each tensor, as a share of its largest value.
     """
     cache_dtype, activations = float_type("kv_cache", kv_cache), float_type("precision", precision)
+    stored = weight_type(weights)
     if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
         raise InputError(f"tolerance must be a number that is not negative, not {tolerance!r}")
     require_package("torch", "verify")
@@ -67,7 +69,7 @@ def verify(
     inputs = export.as_arrays(prepared.signature.flatten(args, kwargs))
 
     def run(probes: Sequence[Any]) -> list[Any]:
-        model = Model({"forward": prepared.trace(cache_dtype, probes)}, activations)
+        model = Model({"forward": prepared.trace(cache_dtype, probes)}, activations, weights=stored)
         with Program(model.load(gpu_of(device)), model) as loaded:
             return loaded.load_method("forward").execute(inputs)
 

@@ -36,12 +36,11 @@ def bundle(
     from rushlight.llm.source import is_language_model, read_source
 
     if tokenizer is None and not is_language_model(model):
-        if any(option is not None for option in (weights, context, revision, lora)):
+        if any(option is not None for option in (context, revision, lora)):
             raise rushlight.Error(
-                "--weights, --context, --revision and --lora are for a chat page, "
-                "which needs --tokenizer for a .pte"
+                "--context, --revision and --lora are for a chat page, which needs --tokenizer for a .pte"
             )
-        bundle_plans(read_model(model, data, kv_cache, precision).compile, output)
+        bundle_plans(read_model(model, data, kv_cache, precision, weights).compile, output)
     else:
         bundle_llm(read_source(model, **loading_options(command.params)), output)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())

@@ -59,7 +59,7 @@ def inspect(
         plan, layout = decoder.plan, decoder.layout
         print(f"model: {source.name}, with a context of {layout.context} for up to {layout.lanes} sequences")
     elif not is_bundle(model):
-        program, chosen = read_model(model, data, kv_cache, precision), target()
+        program, chosen = read_model(model, data, kv_cache, precision, weights), target()
         plan, _ = program.compile(chosen)
         graphs = program.optimized(chosen) if ir else {}
     elif ir:

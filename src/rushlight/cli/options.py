@@ -35,6 +35,10 @@ FloatWeights = Annotated[str | None, typer.Option(metavar="f32|f16|int8|int4", h
 MaxSeqLength = Annotated[
     int | None, typer.Option(metavar="N", help="The tokens at which an embedder cuts a text.")
 ]
+ProgramWeights = Annotated[
+    str | None,
+    typer.Option(metavar="int4|int8|f16", help="How to store float weights. By default, as they are."),
+]
 Context = Annotated[int | None, typer.Option(metavar="N", min=1, help="The tokens that the KV cache holds.")]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
 Lora = Annotated[

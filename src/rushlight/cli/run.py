@@ -26,6 +26,7 @@ def run(
     data: options.Data = None,
     kv_cache: options.KvCache = "f16",
     precision: options.Precision = "f32",
+    weights: options.ProgramWeights = None,
     adapter: options.Adapter = None,
     profile: options.Profile = "native",
     library: options.Library = None,
@@ -35,7 +36,9 @@ def run(
 
     arrays = read_arrays(inputs) if inputs else []
     with rushlight.Device(adapter, profile=profile, library=library) as device:
-        program = rushlight.load(model, data=data, device=device, kv_cache=kv_cache, precision=precision)
+        program = rushlight.load(
+            model, data=data, device=device, kv_cache=kv_cache, precision=precision, weights=weights
+        )
         results = program.load_method(method).execute(arrays)
     if output:
         is_piped = is_standard_output(output)

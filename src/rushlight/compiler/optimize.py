@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Graph, Node, merge_equal_nodes
 from rushlight.kernels.registry import choose_routes
 from rushlight.kernels.task import Task
 from rushlight.passes.compose_views import compose_views
+from rushlight.passes.compress_weights import compress_weights
 from rushlight.passes.decompose import decompose
 from rushlight.passes.fold_constants import fold_constants
 from rushlight.passes.fuse_append import fuse_append
@@ -31,7 +33,14 @@ from rushlight.passes.take_rows_early import take_rows_early
 from rushlight.plan.profile import Profile
 
 
-def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fuse: bool = True) -> Graph:
+def optimize(
+    graph: Graph,
+    profile: Profile,
+    *,
+    half_precision: bool = False,
+    fuse: bool = True,
+    weights: DType | None = None,
+) -> Graph:
     """A graph in which every node is inlined or has a kernel. Without `fuse`, it is the plain lowering."""
 
     def has_kernel(node: Node) -> bool:
@@ -62,6 +71,7 @@ def optimize(graph: Graph, profile: Profile, *, half_precision: bool = False, fu
         keep_weights_narrow,
         relayout_weights,
         *(recognitions if fuse else []),
+        *([partial(compress_weights, dtype=weights)] if weights else []),
         *(fusions if fuse else []),
         partial(split_weights, binding_bytes=profile.binding_bytes),
         *([halve_products] if half_precision else []),

@@ -88,7 +88,9 @@ def as_halves(weight: Value) -> Value:
             with np.errstate(over="raise"):
                 return array.astype(np.float16)
         except FloatingPointError:
-            raise UnsupportedError('a weight is too large for f16; load with precision="f32"') from None
+            raise UnsupportedError(
+                'a weight is too large for f16; load with precision="f32" and weights="f32"'
+            ) from None
 
     return Constant(f"{whole} as halves", whole.shape, DType.F16, read)()
 

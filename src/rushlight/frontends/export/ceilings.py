@@ -46,7 +46,8 @@ def require_bounds(program: ExportedProgram) -> None:
 def with_ceilings(program: ExportedProgram, ceilings: Mapping[Place, int]) -> ExportedProgram:
     """The program for sizes up to those given. An axis that still has no bound gets its example's size."""
     ceilings = {**unbounded_axes(program), **ceilings}
-    symbols, ranges = Symbols(program.range_constraints), {}
+    symbols = Symbols(program.range_constraints)
+    ranges: dict[Any, Any] = {}
     for place, size in dynamic_sizes(program):
         if place in ceilings:
             low, high = symbols.bounds(size)
