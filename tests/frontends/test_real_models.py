@@ -1,5 +1,7 @@
 """Published models with their real weights, against eager PyTorch. They download about 1 GB."""
 
+import runpy
+
 import pytest
 import torch
 from torch.export import Dim
@@ -7,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import rushlight
 from rushlight.api.verify import relative_error
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.heavy
 
@@ -69,3 +72,54 @@ def test_matches_eager(name, via, device):
             error = max(relative_error(actual, expected) for actual, expected in pairs)
             print(f"{name} through {via}: error {error:.1e}, {len(method.last_run.dispatches)} dispatches")
             assert error < 1e-3
+
+
+@pytest.mark.parametrize("name", ["minilm", "resnet"])
+def test_matches_eager_through_torch_compile(name, device):
+    """With gradients on, as they are by default."""
+    import transformers
+
+    torch.manual_seed(0)
+    model, calls, _ = MODELS[name](transformers)
+    fast = torch.compile(model, backend="rushlight", options={"device": device}, fullgraph=True)
+    for call in calls:
+        pairs = zip(pytree.tree_leaves(fast(**call)), pytree.tree_leaves(model(**call)), strict=True)
+        error = max(relative_error(actual.detach(), expected.detach()) for actual, expected in pairs)
+        print(f"{name} through torch.compile: error {error:.1e}")
+        assert error < 1e-3
+
+
+def test_generate_through_torch_compile(device):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = torch.tensor([[464, 3139, 286, 4881, 318]])
+    options = {
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected, before = model.generate(prompt, **options), device.stats.submissions
+    model.forward = torch.compile(model.forward, backend="rushlight", options={"device": device})
+    result = model.generate(prompt, **options)
+    error = relative_error(torch.cat(result.logits), torch.cat(expected.logits))
+    print(f"distilgpt2's generate through torch.compile: error {error:.1e}, {device.stats}")
+    assert result.sequences.equal(expected.sequences)
+    assert error < 1e-3
+    assert device.stats.submissions >= before + 8
+
+
+def test_the_translation_example_gives_generates_text(capsys):
+    import transformers
+
+    example = runpy.run_path(str(ROOT / "examples" / "translate.py"))
+    texts = ["My brother reads a book in the garden every evening.", "The house is wonderful."]
+    example["main"](texts)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(example["MODEL"])
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(example["MODEL"])
+    prompts = tokenizer(
+        [f"translate English to German: {x}" for x in texts], padding=True, return_tensors="pt"
+    )
+    expected = model.generate(**prompts, max_new_tokens=128, num_beams=1)
+    assert capsys.readouterr().out.splitlines() == tokenizer.batch_decode(expected, skip_special_tokens=True)
