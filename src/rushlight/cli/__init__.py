@@ -21,6 +21,7 @@ _COMMANDS = (
     "chat",
     "embed",
     "serve",
+    "batch",
     "run",
     "inspect",
     "profile",

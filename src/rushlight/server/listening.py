@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 
@@ -33,8 +34,16 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
-    )
-    return uvicorn.Server(config)
+class HttpServer(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it sets `stopping`, so that each open request can tell its client."""
+
+    def __init__(self, app: ASGIApp, stopping: asyncio.Event) -> None:
+        config = uvicorn.Config(
+            app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+        )
+        super().__init__(config)
+        self._stopping = stopping
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._stopping.set()
+        await super().shutdown(sockets)
