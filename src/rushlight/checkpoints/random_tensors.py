@@ -59,6 +59,16 @@ QWEN3_0_6B: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 
+GEMMA_4_E4B: dict[str, Any] = {
+    "model_type": "gemma4_text",
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 42,
+    "num_key_value_heads": 2,
+    "num_kv_shared_layers": 18,
+    "final_logit_softcapping": 30.0,
+}
+
 # Small enough to check a benchmark on a software adapter.
 _TINY: dict[str, Any] = {
     "hidden_size": 128,
@@ -74,6 +84,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": LLAMA_3_2_1B,
     "llama-3.1-8b": LLAMA_3_1_8B,
     "qwen3-0.6b": QWEN3_0_6B,
+    "gemma-4-e4b": GEMMA_4_E4B,
     "tiny-llama": LLAMA_3_2_1B | _TINY,
     "tiny-qwen3": QWEN3_0_6B | _TINY,
 }
