@@ -34,7 +34,12 @@ def gain(seed=0, size=K):
 
 @pytest.mark.parametrize("activation", [ir.silu, ir.gelu_tanh])
 def test_swiglu_and_geglu_are_one_dispatch(activation):
-    assert counts_for(lambda x: project(x, 2) * activation(project(x, 1))) == (1, 2)
+    def two_layers(x):
+        for seed in (1, 3):
+            x = project(x, seed + 1, n=K) * activation(project(x, seed, n=K))
+        return x
+
+    assert counts_for(two_layers) == (2, 4)
 
 
 def test_swiglu_declines_when_the_gate_is_read_elsewhere():

@@ -1,11 +1,16 @@
 """Gemma 2, 3 and 4, with the options of the published models, against Transformers and llama.cpp."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import rushlight
 from rushlight import models
+from rushlight.llm.source import read_source
+from rushlight.plan.profile import FAST
 from tests.support.families import PROMPT, SIZES, TinyModel
 from tests.support.gguf_files import Family, decoder_settings
 
@@ -133,6 +138,15 @@ def as_gguf(model, form, **options):
     return model.gguf(family=LAYOUTS[form[: len("gemma 4")]], **options)
 
 
+def add_unread_tensors(file):
+    """Published files hold projections for the layers that reuse a cache, which Transformers now drops."""
+    tensors = load_file(file)
+    for name in ("k_proj", "v_proj", "k_norm"):
+        source = f"model.language_model.layers.3.self_attn.{name}.weight"
+        tensors[source.replace(".3.", ".5.")] = tensors[source] * 2
+    save_file(tensors, file)
+
+
 def forms(*quick):
     return [pytest.param(form, marks=() if form in quick else pytest.mark.slow) for form in FORMS]
 
@@ -140,6 +154,8 @@ def forms(*quick):
 @pytest.mark.parametrize("form", forms("gemma 3 4b", "gemma 4 e2b"))
 def test_a_published_checkpoint_and_its_gguf_form_match_transformers(form, tmp_path, device):
     model = TinyModel(tmp_path, FORMS[form], as_given=True)
+    if form == "gemma 4 e2b":
+        add_unread_tensors(model.folder / "model.safetensors")
     model.check(device)
     model.check(device, as_gguf(model, form))
 
@@ -166,6 +182,14 @@ def test_llama_cpp_agrees(form, tmp_path):
     """Its GELU looks up halves in a table."""
     model = TinyModel(tmp_path, FORMS[form], as_given=True)
     model.check_llama_cpp(as_gguf(model, form), atol=2e-2)
+
+
+@pytest.mark.slow
+def test_e4b_at_its_published_size_plans_few_dispatches_and_shaders():
+    roomy = replace(FAST, storage_buffers=16, binding_bytes=1 << 30)
+    plan = read_source("gemma-4-e4b", random_shapes=True).compile(roomy, None).plan
+    assert len(plan.methods["forward"].steps) <= 11 * 42
+    assert len(plan.shaders) < 120
 
 
 @pytest.mark.heavy

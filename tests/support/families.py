@@ -71,15 +71,22 @@ class TinyModel:
         return rushlight.LLM(file or self.folder, device=device, **usual | options)
 
     def check(self, device, file=None, *, atol=2e-4, prompt=PROMPT, **options):
-        """The logits after a prefill and after one token, and the greedy tokens. `options` are `LLM`'s."""
+        """Logits after a prefill and after one token; then each greedy token and its rivals' scores.
+
+        `options` are `LLM`'s.
+        """
         with self.load(device, file, **options) as llm:
             first, last = llm.logits(prompt[:1]), llm.logits(prompt)
-            tokens = llm.generate(prompt, max_tokens=NEW_TOKENS).tokens
+            reply = llm.generate(prompt, max_tokens=NEW_TOKENS, logprobs=5)
+        tokens = reply.tokens
         expected = self.logits(prompt + tokens)
         np.testing.assert_allclose(first, expected[0], atol=atol)
         np.testing.assert_allclose(last, expected[len(prompt) - 1], atol=atol)
         greedy = expected[len(prompt) - 1 : -1].argmax(axis=1).tolist()
         assert tokens == greedy != [], f"Rushlight gives {tokens}, and Transformers {greedy}"
+        for logits, step in zip(expected[len(prompt) - 1 :], reply.logprobs, strict=False):
+            logprobs = logits - np.logaddexp.reduce(logits)
+            np.testing.assert_allclose(list(step.top.values()), logprobs[list(step.top)], atol=2 * atol)
 
     def check_llama_cpp(self, file, *, atol=1e-3):
         """Its logits after a text and its greedy tokens are Transformers'. It needs its programs on PATH."""

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from rushlight import ir, nn
 from rushlight.checkpoints.gguf_tensors import GgufNames
 from rushlight.checkpoints.settings import Settings
@@ -117,25 +119,28 @@ class Gemma4(Gemma3):
         x = self.embed(w["model.embed_tokens"], batch.tokens)
         inputs = self.per_layer_inputs(w["model"], batch.tokens, x) if self.per_layer_size else None
         for number, layer in enumerate(w["model.layers"].each(self.num_hidden_layers)):
-            if number == self.first_shared:
-                x, inputs = batch.wanted(x), inputs and batch.wanted(inputs)
-            x = self.layer(layer, x, batch, number)
+            x = self.layer(layer, batch.wanted(x) if number == self.first_shared else x, batch, number)
             if inputs:
                 gate = ir.gelu_tanh(nn.linear(layer["per_layer_input_gate"], x, self.per_layer_size))
-                added = nn.linear(
-                    layer["per_layer_projection"], gate * ir.select(inputs, 1, number), self.hidden_size
-                )
+                gated = gate * self.input_of_layer(inputs, batch, number)
+                added = nn.linear(layer["per_layer_projection"], gated, self.hidden_size)
                 x = x + self.norm(layer["post_per_layer_input_norm"], added)
             x = x * layer.array("layer_scalar", 1) if "layer_scalar" in layer else x
         return self.head(w, x if self.first_shared < self.num_hidden_layers else batch.wanted(x))
 
     def per_layer_inputs(self, w: nn.Weights, tokens: Value, x: Value) -> Value:
-        """`[T, layers, per_layer_size]`"""
+        """`[T * layers, per_layer_size]`"""
         size, width = self.per_layer_size, self.num_hidden_layers * self.per_layer_size
         own = nn.embedding(w["embed_tokens_per_layer"], tokens, self.per_layer_vocab_size, width) * size**0.5
         projected = nn.linear(w["per_layer_model_projection"], x, width) * self.hidden_size**-0.5
         normed = self.norm(w["per_layer_projection_norm"], nn.heads(projected, size))
-        return (normed + nn.heads(own, size)) * math.sqrt(0.5)
+        return ir.as_rows((normed + nn.heads(own, size)) * math.sqrt(0.5))
+
+    def input_of_layer(self, inputs: Value, batch: nn.Batch, number: int) -> Value:
+        """Its rows are looked up, since a slice's offset would give each layer shaders of its own."""
+        rows = np.arange(batch.layout.chunk, dtype=np.int32) * self.num_hidden_layers + number
+        own = ir.narrow(ir.constant(rows), 0, 0, batch.size)
+        return ir.take(inputs, own if number < self.first_shared else batch.wanted(own), checked=False)
 
     def attention(self, w: nn.Weights, x: Value, batch: nn.Batch, number: int) -> Value:
         layer, window = self.layers[number], self.windows[number]

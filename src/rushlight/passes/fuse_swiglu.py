@@ -63,4 +63,5 @@ def _is_private(result: Value, projections: tuple[Value, Value], uses: Counter[V
     """Whether nothing else reads the projections or what lies between them and `result`."""
     inside = ancestors([result], lambda node: () if node.outputs[0] in projections else node.inputs)
     used = Counter(x for node in inside if node.outputs[0] not in projections for x in node.inputs)
-    return all(uses[value] == count for value, count in used.items())
+    # Every layer shares the numbers in a formula.
+    return all(uses[x] == count or as_number(x) is not None for x, count in used.items())
