@@ -11,27 +11,27 @@ from rushlight.core.errors import UnsupportedError
 
 class Wrapper(NamedTuple):
     architecture: str
-    text_type: str
-    """The `model_type` of its text model, if that does not say."""
+    text_types: tuple[str, ...]
+    """The `model_type`s that its text model has. The first is assumed if that does not say."""
     ties_embeddings: bool = False
     """What Transformers assumes where `config.json` is silent."""
 
 
 # By `model_type`: those that, given text alone, compute just what their text model does.
 WRAPPERS = {
-    "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", ties_embeddings=True),
-    "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", ties_embeddings=True),
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), ties_embeddings=True),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), ties_embeddings=True),
     "gemma4_unified": Wrapper(
-        "Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", ties_embeddings=True
+        "Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",), ties_embeddings=True
     ),
-    "lfm2_vl": Wrapper("Lfm2VlForConditionalGeneration", "lfm2", ties_embeddings=True),
-    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", ties_embeddings=True),
-    "qwen2_vl": Wrapper("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
-    "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
-    "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
-    "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
-    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
-    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "lfm2_vl": Wrapper("Lfm2VlForConditionalGeneration", ("lfm2",), ties_embeddings=True),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), ties_embeddings=True),
+    "qwen2_vl": Wrapper("Qwen2VLForConditionalGeneration", ("qwen2_vl_text",)),
+    "qwen2_5_vl": Wrapper("Qwen2_5_VLForConditionalGeneration", ("qwen2_5_vl_text",)),
+    "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", ("qwen3_vl_text",)),
+    "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", ("qwen3_vl_moe_text",)),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
 }
 
 ENCODER_TENSORS = r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\..*"
@@ -53,7 +53,7 @@ def text_config(values: Mapping[str, Any], file: str = "config.json") -> dict[st
     is_named = text.get("model_type") not in (None, values["model_type"])
     is_tied = whole.flag("tie_word_embeddings", wrapper.ties_embeddings) or text.get("tie_word_embeddings")
     return text | {
-        "model_type": text["model_type"] if is_named else wrapper.text_type,
+        "model_type": text["model_type"] if is_named else wrapper.text_types[0],
         "architectures": None,
         "tie_word_embeddings": bool(is_tied),
         **{name: values[name] for name in ("quantization_config", "quantization") if name in values},
