@@ -46,7 +46,7 @@ def test_methods_state_shapes_and_refusals(page, profile):
 
 def test_the_fast_plan_runs_as_far_as_the_adapter_allows(page, site):
     subgroups = page.evaluate("async () => (await navigator.gpu.requestAdapter()).features.has('subgroups')")
-    plan = bundles.without_f16(*sample_model().compile(replace(FAST, subgroups=subgroups)))
+    plan = sample_model().compile(replace(FAST, subgroups=subgroups))
     write_bundle(site.root / "fast", [plan], {})
     check_played(Played(page, "fast", profile="fast"))
 

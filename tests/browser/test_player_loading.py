@@ -208,9 +208,7 @@ def test_options_that_cannot_be_met_fetch_no_weights(page, site, folder, options
     assert not fetched_chunks(site)
 
 
-@pytest.mark.parametrize(
-    ("features", "chosen"), [(["shader-f16", "subgroups"], "fast"), (["shader-f16"], "baseline")]
-)
+@pytest.mark.parametrize(("features", "chosen"), [(["subgroups"], "fast"), (["shader-f16"], "baseline")])
 def test_a_gpu_gets_the_best_plan_that_it_meets(page, site, folder, features, chosen):
     pretend = """(features) => {
       Object.defineProperty(GPUAdapter.prototype, "features", { value: new Set(features) });

@@ -12,7 +12,6 @@ from rushlight.testing.compare import mismatch
 from rushlight.testing.inputs import array_of
 from rushlight.testing.manifest import read_manifest
 from tests.support.browser import Played, PlayerError, as_played, assert_tint_compiles
-from tests.support.bundles import without_f16
 
 
 def native_dispatches(plan, inputs):
@@ -42,7 +41,7 @@ def check_call(played, plan, call, script):
 
 
 def check_model(page, folder, model, script, profile):
-    plans = {each.name: without_f16(*model.compile(each)) for each in PROFILES}
+    plans = {each.name: model.compile(each) for each in PROFILES}
     write_bundle(folder, plans.values(), {})
     assert_tint_compiles(page, folder)
     played = Played(page, folder.name, profile=profile, cache=False)

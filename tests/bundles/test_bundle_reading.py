@@ -10,15 +10,18 @@ import numpy as np
 import pytest
 
 import rushlight
+from rushlight import ir
 from rushlight.api.bundle import bundle_plans
+from rushlight.api.model import Model
 from rushlight.plan import schema
 from rushlight.plan.bundle import Bundle, write_bundle
 from rushlight.plan.bundle.manifest import VERSION
 from rushlight.plan.integers import Instruction
-from rushlight.plan.profile import BASELINE, FAST
+from rushlight.plan.profile import BASELINE, FAST, INTEGER
 from rushlight.plan.records import from_json, to_json
 from tests.support import bundle_fuzzing
 from tests.support.bundles import STORED, check_sample, edit_manifest, replace_plan, sample_model
+from tests.support.graphs import graph_of, weight
 from tests.support.integer_vectors import VECTORS, reporting_plan
 
 
@@ -55,6 +58,15 @@ def test_a_plan_survives_storage():
     plan, _ = sample_model().compile(BASELINE)
     stored = from_json(schema.Plan, to_json(plan))
     assert stored == plan
+
+
+def test_a_plan_asks_only_for_the_features_that_its_shaders_use():
+    def asked(function, rows):
+        profile = Model({"forward": graph_of(function, (rows, 64))}).compile(INTEGER)[0].profile
+        return profile.f16, profile.subgroups, profile.integer_dots
+
+    assert asked(lambda x: ir.linear(x, weight("int4", 8, 64)), 1) == (False, True, False)
+    assert asked(lambda x: ir.linear(x, weight("int4", 8, 64)), 40) == (False, False, False)
 
 
 def test_the_best_plan_that_the_device_meets_is_chosen(folder):

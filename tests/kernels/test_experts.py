@@ -51,7 +51,7 @@ def mixture(kind, most, *, paired=False, hidden=HIDDEN):
 def routes_of(device, kind, counts, tolerance=2e-5, **options):
     """One expert is never chosen and another nearly always, so groups are empty, short and long."""
     graph, eager = mixture(kind, max(counts), **options)
-    loaded, routes = Loaded(graph, device), []
+    loaded, routes = Loaded(graph, device, rounds_activations=True), []
     for count in counts:
         x = randn(count, options.get("hidden", HIDDEN))
         scores = randn(count, EXPERTS) + np.float32([0, -50, 0, 2, 0])
@@ -89,10 +89,16 @@ def test_within_a_browsers_limits(kind):
     ]
 
 
+@pytest.mark.slow
+def test_in_integers():
+    [taken] = routes_of(open_device("integer"), "int4", [150], tolerance=2e-2)
+    assert taken[2] == "int4_integer_gemm_64x64"
+
+
 @pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
 def test_on_tensor_cores():
     routes = routes_of(open_device("tensor"), "Q4_K", [8200, 70], tolerance=3e-3, hidden=256)
-    assert [taken[2] for taken in routes] == ["q4_k_tensor_gemm_128x128", "q4_k_tensor_gemm_64x64"]
+    assert [taken[2] for taken in routes] == ["q4_k_tensor_gemm_128x128", "q4_k_tensor_gemm_32x128"]
 
 
 @pytest.mark.parametrize("paired", [False, True])

@@ -95,6 +95,46 @@ def test_quantised_products_run_on_tensor_cores(layer, kind, n, k):
 
 
 @needs_tensor_cores
+@pytest.mark.parametrize(("layer", "n", "k"), [(plain, 131, 1120), (normed_swiglu, 70, 544)])
+def test_few_rows_on_tensor_cores_split_k(layer, n, k):
+    loaded = Loaded(graph_of(layer("int4", n, k), (dim("m", 100), k)), open_device("tensor"))
+    assert loaded.routes(randn(100, k), tolerance=F16_OPERANDS) == ["int4_tensor_split_64x128"]
+    assert loaded.routes(randn(9, k), tolerance=F16_OPERANDS) == ["int4_tensor_split_32x128"]
+
+
+@needs_tensor_cores
+def test_a_transposed_quantised_weight_runs_on_tensor_cores():
+    loaded = Loaded(
+        graph_of(lambda dy: ir.linear(dy, ir.transpose(weight("int4", 72, 96))), (40, 72)),
+        open_device("tensor"),
+    )
+    assert loaded.routes(randn(40, 72), tolerance=F16_OPERANDS) == ["int4_tensor_gemm_64x64"]
+
+
+@pytest.mark.slow
+def test_only_a_language_models_narrow_weights_take_integer_products():
+    def routes(kind, tolerance, **options):
+        graph = graph_of(normed_swiglu(kind, 37, 96), (130, 96))
+        device = open_device("integer", tuning=(("tile_groups", 4),))
+        return Loaded(graph, device, **options).routes(randn(130, 96), tolerance=tolerance)
+
+    assert routes("int4", 2e-2, rounds_activations=True) == ["int4_integer_gemm_128x64"]
+    assert routes("int4", 2e-5) == ["int4_gemm_64x64"]
+    assert routes("int8", 2e-5, rounds_activations=True) == ["int8_gemm_64x64"]
+
+
+def test_integer_products_keep_a_nan_and_a_row_of_zeros():
+    graph, x = graph_of(lambda x: ir.linear(x, weight("int4", 8, 64)), (20, 64)), randn(20, 64)
+    x[0], x[1, 40] = 0, np.nan
+    [y] = (
+        Loaded(graph, open_device("integer"), rounds_activations=True)
+        .executable.submit("forward", [x])
+        .result()
+    )
+    assert not y[0].any() and np.isnan(y[1]).all() and np.isfinite(y[2:]).all()
+
+
+@needs_tensor_cores
 @pytest.mark.parametrize("magnitude", [1e-12, 1e12])
 def test_activations_beyond_f16s_range_survive_tensor_cores(magnitude):
     graph = graph_of(lambda x: ir.linear(x, weight("int4", 40, 64)), (40, 64))

@@ -112,8 +112,41 @@ def test_products_in_large_tiles(kind):
 @pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
 @each_kind
 def test_products_on_tensor_cores(kind):
-    routes = routes_of_products(kind, open_device("tensor"), [2049, 1000, 70], rows=1027, tolerance=2e-3)
-    assert routes == ["tensor_gemm_128x128", "tensor_gemm_64x128", "tensor_gemm_64x64"]
+    routes = routes_of_products(
+        kind, open_device("tensor"), [2049, 1000, 200, 70, 9], rows=1027, tolerance=2e-3
+    )
+    assert routes[:3] == ["tensor_gemm_128x128", "tensor_gemm_64x128", "tensor_gemm_64x64"]
+    is_long = GGUF_FORMATS[kind].span == 256
+    short = (
+        ["tensor_split_64x128", "tensor_split_32x128"]
+        if is_long
+        else ["tensor_gemm_64x64", "tensor_gemm_32x128"]
+    )
+    assert routes[3:] == short
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind == "Q2_K" else pytest.param(kind, marks=pytest.mark.slow)
+        for kind in KINDS
+        if kind != "Q8_0"
+    ],
+)
+def test_products_in_integers(kind):
+    """Activations that 8 bits hold exactly give the exact product."""
+    table, floats = matrix(kind, 70)
+    x = np.random.default_rng(0).integers(-127, 128, (67, floats.shape[1] // 32, 32)).astype(np.float32)
+    x[..., 5] = 127
+    x = (x * randn(*x.shape[:2], 1)).reshape(67, -1)
+    loaded = Loaded(
+        graph_of(lambda x: ir.linear(x, table), x.shape),
+        open_device("integer", "baseline"),
+        rounds_activations=True,
+    )
+    call, expected = loaded.executable.submit("forward", [x]), x.astype(float) @ floats.T
+    np.testing.assert_allclose(call.result()[0], expected, rtol=0, atol=2e-5 * abs(expected).max())
+    assert call.run.dispatches[-1].route == f"{kind.lower()}_integer_gemm_64x64"
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])

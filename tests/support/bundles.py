@@ -7,7 +7,6 @@ both get right. Each released format has a stored copy, which is never written a
 import json
 import math
 import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -115,11 +114,6 @@ def replace_plan(folder, data: bytes):
     blob = Blob.of(data)
     (folder / "plans" / f"{blob.sha256}.json").write_bytes(data)
     edit_manifest(folder, lambda m: m.update(plans=[m["plans"][-1] | {"file": vars(blob)}]))
-
-
-def without_f16(plan, weights):
-    """The browser's software adapter has no f16, but can run a `fast` plan whose shaders need none."""
-    return replace(plan, profile=replace(plan.profile, f16=False)), weights
 
 
 if __name__ == "__main__":

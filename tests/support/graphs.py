@@ -17,11 +17,17 @@ from tests.support.ggml_blocks import random_blocks
 
 @cache
 def open_device(kernels, profile="native", tuning=()):
-    """A device that runs the kernels for a "cpu", a "gpu", or a GPU with "tensor" cores if it can."""
+    """With the kernels for a "cpu", a "gpu", a GPU with "integer" dots, or "tensor" cores if it can."""
     device = rushlight.Device(profile=profile, library="dawn" if kernels == "tensor" else None)
     gpu = device._gpu
     size = gpu.profile.matrix_size if kernels == "tensor" else 0
-    gpu.profile = replace(gpu.profile, software=kernels == "cpu", matrix_size=size, tuning=tuning)
+    gpu.profile = replace(
+        gpu.profile,
+        software=kernels == "cpu",
+        matrix_size=size,
+        integer_dots=kernels == "integer",
+        tuning=tuning,
+    )
     return device
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from rushlight.api.arrays import check_rounding, read_array
+from rushlight.api.tuning import tuned_profile
 from rushlight.core.dtypes import DType
 from rushlight.core.errors import InputError
 from rushlight.runtime.adapters import Adapter, adapter_number, choose_adapter
@@ -49,6 +50,7 @@ class Device:
             raise InputError(f"limits must be a dict from WebGPU's names to numbers, not {limits!r}")
         if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
             raise InputError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
+        self._profile_name = profile
         chosen = choose_adapter(adapter, library)
         may_switch = chosen.library.name == "dawn" and library is None and adapter_number(adapter) is None
         self._gpu = Gpu(
@@ -56,6 +58,7 @@ class Device:
             partial(Adapter.profile, name=profile, limits=dict(limits or {})),
             memory_limit,
             partial(choose_adapter, adapter, "wgpu") if may_switch else None,
+            tuned_profile,
         )
 
     @property
@@ -91,7 +94,7 @@ class Device:
         self.close()
 
     def __repr__(self) -> str:
-        profile, library = self._gpu.profile.name, self._gpu.adapter.library.name
+        profile, library = self._profile_name, self._gpu.adapter.library.name
         return f"Device({self.name!r}, {profile=}, {library=})"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rushlight.compiler import compile_graphs, optimize
 from rushlight.core.dtypes import DType
@@ -35,6 +35,8 @@ class Model:
     fuse: bool = True
     planning_seconds: float = math.inf
     weights: DType | None = None
+    rounds_activations: bool = False
+    """Whether products with narrow weights may round their activations to 8 bits, as in an LLM."""
 
     def optimized(self, profile: Profile) -> dict[str, Graph]:
         half = self.precision is DType.F16
@@ -44,6 +46,7 @@ class Model:
         }
 
     def compile(self, profile: Profile) -> tuple[Plan, Weights]:
+        profile = replace(profile, integer_dots=profile.integer_dots and self.rounds_activations)
         with time_limit(self.planning_seconds):
             return compile_graphs(self.optimized(profile), profile)
 

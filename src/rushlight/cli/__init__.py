@@ -29,6 +29,7 @@ _COMMANDS = (
     "bundle",
     "cache",
     "devices",
+    "tune",
 )
 
 

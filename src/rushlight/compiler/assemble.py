@@ -36,7 +36,8 @@ def compile_graphs(graphs: Mapping[str, Graph], profile: Profile) -> tuple[schem
     for name, graph in graphs.items():
         methods[name] = _MethodAssembler(protect_buffers(graph), profile, memory, shaders).assemble()
         memory.release_all()
-    plan = schema.Plan(profile, tuple(memory.buffers), tuple(shaders), methods, random_key=memory.random_key)
+    used = profile.used_by(shader.source for shader in shaders)
+    plan = schema.Plan(used, tuple(memory.buffers), tuple(shaders), methods, random_key=memory.random_key)
     validate(plan)
     return plan, memory.weights
 
@@ -60,7 +61,7 @@ class _MethodAssembler:
     def assemble(self) -> schema.Method:
         graph, register = self._graph, self._integers.register
         lowered = self._lower()
-        # The outputs hold a reader that never comes, and so keep their buffers.
+        # A buffer is reused once its last reader has run. Outputs count one more, so theirs never are.
         readers = Counter(owner(x) for step in lowered for x in step.reads)
         readers.update(owner(unreshaped(x)) for x in graph.outputs)
         steps = [self._step(*pair, readers) for pair in zip(lowered, self._serves(lowered), strict=True)]

@@ -1,4 +1,4 @@
-"""The sizes and thresholds that decide how fast kernels run, and never what they compute."""
+"""The sizes and thresholds that decide how fast kernels run. They change results only by rounding."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from rushlight.plan.profile import Profile
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults were chosen on an H100, with the shapes of Llama 3.2 1B and Llama 3.1 8B."""
+    """The defaults are reckoned for an H100. `rushlight tune` measures, and keeps others for an adapter."""
 
     gemv_threads: int = 256
     gemv_lanes: int = 256
@@ -23,6 +23,18 @@ class Tuning:
     """The most times that a workgroup goes on to further rows."""
     shuffle_lanes: int = 32
     """The most threads that add their sums by subgroup shuffles. 1 uses workgroup memory alone."""
+    few_rows: int = 16
+    """Up to this many rows of x go without tiles."""
+    few_rows_with_tensor_cores: int = 8
+
+    tile_groups: int = 128
+    """A product takes the largest tile that gives this many workgroups."""
+    split_groups: int = 528
+    """A product of few rows on tensor cores splits K, up to this many workgroups. 0 turns that route off."""
+    tensor_products: int = 1
+    """0 turns the route off, as it does for the next two."""
+    integer_products: int = 1
+    tensor_attention: int = 1
 
     decode_tokens: int = 8
     """Up to this many tokens of a prompt each read the cache by themselves, as in decoding."""

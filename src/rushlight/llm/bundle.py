@@ -10,6 +10,7 @@ from rushlight.core.batch import METHOD, OUTPUTS, Place, Segment, Settings
 from rushlight.core.errors import InputError
 from rushlight.llm.npm import library_files
 from rushlight.llm.source import Source
+from rushlight.plan.profile import INTEGER
 
 
 def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
@@ -18,7 +19,11 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
         raise InputError("a chat page needs a tokenizer; name one with tokenizer= (--tokenizer)")
     template = tokenizer.template
     request = source.reply_request({}) if template else source.request({})
-    decoders = {profile: source.compile(profile, 1) for profile in PROFILES}
+    decoders = {profile: source.compile(profile, 1) for profile in (PROFILES[0], INTEGER, *PROFILES[1:])}
+    if not decoders[
+        INTEGER
+    ].plan.profile.integer_dots:  # Its weights are too wide, so it is the next plan again.
+        del decoders[INTEGER]
     layouts = [decoder.layout for decoder in decoders.values()]
     settings = {
         "name": source.name,
@@ -45,4 +50,6 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
         "tokenizer.json": tokenizer.backend.to_str().encode(),
         **library_files(),
     }
-    bundle_plans(lambda profile: (decoders[profile].plan, decoders[profile].weights), folder, "chat", files)
+    bundle_plans(
+        lambda profile: (decoders[profile].plan, decoders[profile].weights), folder, "chat", files, decoders
+    )

@@ -59,7 +59,8 @@ class Checkpoint:
         fitting = max(1, profile.binding_bytes // (_BYTES_A_LANE + 4 * max(context, self.family.vocab_size)))
         graph, layout = trace(lanes or min(_DEFAULT_LANES, fitting), chunk)
         try:
-            plan, weights = Model({METHOD: with_sampler(graph)}, precision).compile(profile)
+            model = Model({METHOD: with_sampler(graph)}, precision, rounds_activations=True)
+            plan, weights = model.compile(profile)
         except UnsupportedError as error:
             reason = str(error).partition("; lower the inputs' bounds")[0]
             raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 # WebGPU's name for each limit that the compiler respects, and the field that holds it.
@@ -35,6 +35,8 @@ class Profile:
     """Whether the adapter is a CPU, where barriers are slow."""
     narrowest_subgroup: int = 4
     """The least width of a subgroup. WebGPU promises 4, and an adapter may report more."""
+    integer_dots: bool = False
+    """Whether packed 8-bit dot products are quicker than floats, and activations may be rounded for them."""
     tuning: tuple[tuple[str, int], ...] = ()
     """Settings of `kernels.tuning.Tuning` that replace its defaults."""
 
@@ -50,12 +52,23 @@ class Profile:
     def limits(self) -> dict[str, int]:
         return {name: getattr(self, field) for name, field in LIMITS.items()}
 
+    def used_by(self, sources: Iterable[str]) -> Profile:
+        """Without the features that none of these shaders uses, so that more devices meet it."""
+        code = "".join(sources)
+        return replace(
+            self,
+            f16="enable f16" in code,
+            subgroups="enable subgroups" in code,
+            integer_dots="dot4I8Packed" in code,
+        )
+
     def meets(self, other: Profile) -> bool:
         """Whether a device with this profile can run, and suits, a plan that was compiled for `other`."""
         return (
             all(self.limits[name] >= needed for name, needed in other.limits.items())
             and self.f16 >= other.f16
             and self.subgroup_lanes >= other.subgroup_lanes
+            and self.integer_dots >= other.integer_dots
             and self.software >= other.software
             and (other.matrix_size, other.matrix_lanes) in ((0, 0), (self.matrix_size, self.matrix_lanes))
         )
@@ -63,4 +76,5 @@ class Profile:
 
 BASELINE = Profile()
 FAST = Profile("fast", invocations=256, f16=True, subgroups=True)
+INTEGER = replace(FAST, name="integer", integer_dots=True)
 SOFTWARE = Profile("software", software=True)

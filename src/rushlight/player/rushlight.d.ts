@@ -37,7 +37,7 @@ export interface Port {
 
 export interface LoadOptions {
   /** By default, the best that the adapter meets. */
-  profile?: "fast" | "baseline" | "software";
+  profile?: "integer" | "fast" | "baseline" | "software";
   /** Called as bytes arrive and as pipelines become ready. */
   onProgress?: (progress: Progress) => void;
   /** Cancels the load, which then rejects with the signal's reason. */

@@ -77,12 +77,19 @@ function requirements(profile) {
   return { requiredFeatures, requiredLimits };
 }
 
+/** Apple's GPUs only imitate them, more slowly than they multiply floats. @param {GPUAdapter} adapter */
+function hasQuickIntegerDots(adapter) {
+  const hasThem = navigator.gpu.wgslLanguageFeatures?.has("packed_4x8_integer_dot_product");
+  return hasThem && adapter.info?.vendor !== "apple" && !/Mac|iPhone|iPad/.test(navigator.userAgent);
+}
+
 /** @param {Stored.Manifest} manifest @param {GPUAdapter} adapter @param {string} [name] */
 function choosePlan(manifest, adapter, name) {
   const chosen = manifest.plans.find(({ profile }) => {
     const { requiredFeatures, requiredLimits } = requirements(profile);
     return (
       (name ? profile.name === name : !profile.software || adapter.info?.isFallbackAdapter) &&
+      (!profile.integer_dots || hasQuickIntegerDots(adapter)) &&
       requiredFeatures.every((feature) => adapter.features.has(feature)) &&
       Object.entries(requiredLimits).every(([limit, value]) => Reflect.get(adapter.limits, limit) >= value)
     );

@@ -43,6 +43,13 @@ class Adapter:
         return str(self.handle.info["backend_type"])
 
     @property
+    def description(self) -> str:
+        """The card, its driver's version and how it is reached: all that may change what a kernel does."""
+        return (
+            f"{self.name} ({self.handle.info['description']}) on {self.backend}, through {self.library.name}"
+        )
+
+    @property
     def is_software(self) -> bool:
         return self.kind == "CPU"
 
@@ -91,6 +98,9 @@ class Adapter:
             subgroups=self.library.subgroup_feature in features,
             matrix_size=matrix_size,
             matrix_lanes=matrix_lanes,
+            narrowest_subgroup=self.library.narrowest_subgroup(self.handle),
+            # Apple's GPUs have no such instruction, and imitating it is slower than floats.
+            integer_dots=not self.is_software and self.backend != "Metal",
         )
 
 

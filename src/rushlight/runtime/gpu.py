@@ -30,6 +30,7 @@ class Gpu:
     """It opens on a thread of its own, while the caller reads its model. `in_use` waits for that.
 
     `profile_of` gives the profile to compile for. If the adapter fails to open, `fallback` gives another.
+    `refine` may run kernels to change that profile, once, when it is first asked for.
     """
 
     handle: Any = None
@@ -42,7 +43,9 @@ class Gpu:
         profile_of: Callable[[Adapter], Profile],
         memory_limit: int | None,
         fallback: Callable[[], Adapter] | None = None,
+        refine: Callable[[Gpu, Profile], Profile] | None = None,
     ) -> None:
+        self._refine = refine
         self._profile_of, self._given_limit, self._fallback = profile_of, memory_limit, fallback
         self._use(adapter)
         self.stats = Stats()
@@ -62,6 +65,10 @@ class Gpu:
     @property
     def profile(self) -> Profile:
         self.settle()
+        if self._refine is not None:
+            with self._lock:
+                if self._refine is not None:
+                    self._profile, self._refine = self._refine(self, self._profile), None
         return self._profile
 
     @profile.setter

@@ -19,6 +19,8 @@ def on_tensor_cores(heads: Heads) -> Route | Declined:
     profile = heads.task.profile
     if not profile.matrix_size:
         return Declined(NAME, subgroup_matrices.ABSENT)
+    if not heads.task.tuning.tensor_attention:
+        return Declined(NAME, subgroup_matrices.TURNED_OFF)
     if any(x.dtype is not DType.F16 for x in heads.task.node.inputs[1:3]):
         return Declined(NAME, "the keys and values are f32")
     rows, width = SUBGROUPS * profile.matrix_size, max(_runs(heads))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rushlight.core import expr
 from rushlight.kernels.matmul.gemm import tiled
 from rushlight.kernels.matmul.gemv import few_rows, one_row
+from rushlight.kernels.matmul.integers import in_integers
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.matmul.registers import in_registers
 from rushlight.kernels.matmul.tensor_cores import on_tensor_cores
@@ -22,6 +23,7 @@ def matmul_routes(task: Task) -> Iterator[Route | Declined]:
         yield one_row(product)
         yield few_rows(product)
         yield from on_tensor_cores(product)
+        yield from in_integers(product)
         yield from tiled(product)
     elif expr.upper(product.k) <= _LONGEST_SOFTWARE_SUM:
         yield from in_registers(product)

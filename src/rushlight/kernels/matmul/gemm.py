@@ -38,7 +38,6 @@ class Tile:
 # Tuned on an H200 with BERT-base and ResNet-50.
 TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8)]
 SMALLEST = Tile(32, 32, 64, 4, 8, slices=4)
-ENOUGH_GROUPS = 128
 
 
 def tiled(product: Product) -> Iterator[Route | Declined]:
@@ -50,7 +49,11 @@ def tiled(product: Product) -> Iterator[Route | Declined]:
         elif product.wastes_half(tile.m, tile.n):
             yield Declined(name, "half of each tile would be empty")
         else:
-            yield Route(name, partial(_launches, product, tile), product.fills(ENOUGH_GROUPS, tile.m, tile.n))
+            yield Route(
+                name,
+                partial(_launches, product, tile),
+                product.fills(product.task.tuning.tile_groups, tile.m, tile.n),
+            )
     tile = SMALLEST if SMALLEST.threads <= profile.invocations else replace(SMALLEST, step=32, slices=1)
     yield Route(_name(product, tile), partial(_launches, product, tile))
 

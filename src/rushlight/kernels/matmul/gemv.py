@@ -13,7 +13,6 @@ from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
-MOST_ROWS = 16
 _TOKENS_AT_ONCE = 4
 
 
@@ -52,7 +51,10 @@ def one_row(product: Product) -> Route | Declined:
 
 
 def few_rows(product: Product) -> Route | Declined:
-    return _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=MOST_ROWS)
+    profile, tuning = product.task.profile, product.task.tuning
+    has_rival = profile.matrix_size and tuning.tensor_products and tuning.split_groups and product.blocks
+    most = tuning.few_rows_with_tensor_cores if has_rival else tuning.few_rows
+    return _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
 
 
 def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route | Declined:

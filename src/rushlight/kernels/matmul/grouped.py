@@ -28,7 +28,7 @@ class GroupedKernel(Kernel):
         self._moved: dict[str, str] = {}
         """The type of the values that each of them gives or takes."""
 
-    def launch(self, template: str, *, groups: Size, **constants: Any) -> Launch:  # type: ignore[override]
+    def launch(self, template: str, *, groups: Size, **constants: Any) -> Launch:
         """`groups` counts the workgroups of one band."""
         op, (x, _, row_groups) = self.task.node.op, self.task.node.inputs
         assert isinstance(op, GroupedLinear)

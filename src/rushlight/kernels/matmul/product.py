@@ -97,6 +97,11 @@ class Product:
         return weight if isinstance(weight.op, Dequantize) and weight.shape[1] == self.k else None
 
     @property
+    def has_quantized_weight(self) -> bool:
+        """Also if `b` is a quantised matrix transposed, as in the gradient of a layer's input."""
+        return isinstance(layout(self.b)[0].op, Dequantize)
+
+    @property
     def blocks(self) -> Blocks | None:
         return None if self.quantized is None else Blocks.of(self.quantized)
 

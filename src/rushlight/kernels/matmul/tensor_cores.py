@@ -9,11 +9,12 @@ from functools import partial
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.ir.graph import Value
-from rushlight.ir.views import transpose
+from rushlight.ir.views import reshape, transpose
 from rushlight.kernels import subgroup_matrices
 from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product
-from rushlight.kernels.task import Declined, Launch, Route, scratch
+from rushlight.kernels.task import Declined, Launch, Route, Stored, scratch
+from rushlight.plan.profile import Profile
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,13 @@ class Tile:
     subgroups_m: int
     subgroups_n: int
 
+    def threads(self, profile: Profile) -> int:
+        return self.subgroups_m * self.subgroups_n * profile.matrix_lanes
+
+    def fits(self, profile: Profile) -> bool:
+        nbytes = self.nbytes(profile.matrix_size)
+        return self.threads(profile) <= profile.invocations and nbytes <= profile.workgroup_bytes
+
     def nbytes(self, matrix_size: int) -> int:
         bands = (self.m, self.subgroups_m), (self.n, self.subgroups_n)
         staged = sum(
@@ -36,24 +44,29 @@ class Tile:
 
 # Largest first. Tuned on an H200 with Llama 3.2 1B's shapes, where a step of 32 reaches 3/4 of 64's speed.
 TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)]
-ENOUGH_GROUPS = 128
+# For few rows of x, where reading the weights takes all the time. Each serves up to `most` rows.
+SHORT_TILES = {32: Tile(32, 128, 64, 1, 4), 128: Tile(64, 128, 64, 1, 4)}
+# A part of K that is any shorter would write more partial sums than it reads weights.
+_LEAST_STEPS = 4
 
 
 def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
-    profile = product.task.profile
+    profile, tuning = product.task.profile, product.task.tuning
     name = product.kernel_name("tensor_gemm")
     if not profile.matrix_size:
         yield Declined(name, subgroup_matrices.ABSENT)
-    elif product.quantized is None and not product.is_half:
+    elif not tuning.tensor_products:
+        yield Declined(name, subgroup_matrices.TURNED_OFF)
+    elif not product.has_quantized_weight and not product.is_half:
         yield Declined(name, 'the operands are f32; precision="f16" would allow it')
-    elif product.quantized is not None and (product.batch != 1 or not expr.divides(8, product.k)):
+    elif product.has_quantized_weight and (product.batch != 1 or not expr.divides(8, product.k)):
         yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
     else:
+        yield from _short_routes(product)
         for tile in TILES:
             name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
-            threads = tile.subgroups_m * tile.subgroups_n * profile.matrix_lanes
-            when = 0 if tile is TILES[-1] else product.fills(ENOUGH_GROUPS, tile.m, tile.n)
-            if threads > profile.invocations or tile.nbytes(profile.matrix_size) > profile.workgroup_bytes:
+            when = 0 if tile is TILES[-1] else product.fills(tuning.tile_groups, tile.m, tile.n)
+            if not tile.fits(profile):
                 yield Declined(name, "the tile exceeds the device's workgroup limits")
             elif tile is not TILES[-1] and product.wastes_half(tile.m, tile.n):
                 yield Declined(name, "half of each tile would be empty")
@@ -61,32 +74,84 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
                 yield Route(name, partial(_launches, name, product, tile), when)
 
 
-def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
-    profile = product.task.profile
+def _short_routes(product: Product) -> Iterator[Route]:
+    """Where one row of tiles would leave most of the GPU idle, K is split among more workgroups."""
+    if not product.blocks or not product.task.tuning.split_groups:
+        return
+    for most, tile in SHORT_TILES.items():
+        if not tile.fits(product.task.profile):
+            continue
+        groups = most // tile.m * expr.upper(product.tiles(tile.m, tile.n)[1])
+        longest = expr.upper(product.k) // (tile.step * _LEAST_STEPS)
+        splits = 1 if product.experts else min(product.task.tuning.split_groups // groups, longest)
+        when = product.has_rows_at_most(most)
+        if splits > 1:
+            name = product.kernel_name(f"tensor_split_{tile.m}x{tile.n}")
+            yield Route(name, partial(_split_launches, name, product, tile, most, splits), when)
+        elif most == tile.m:
+            name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
+            yield Route(name, partial(_launches, name, product, tile), when)
+
+
+def _split_launches(name: str, product: Product, tile: Tile, most: int, splits: int) -> Iterator[Launch]:
+    """The parts of a gated product are those of a plain one, twice as wide. The gate waits for their sum."""
+    steps = -(-expr.upper(product.k) // tile.step)
+    splits, rows = -(-steps // -(-steps // splits)), expr.minimum(product.m, most)
+    parts = scratch("parts", (splits, rows, product.halves * product.n))
+    plain = replace(product, b=reshape(product.b, (1, parts.shape[2], product.k)), gated=False)
+    yield from _launches(name, plain, tile, parts)
+
+    kernel = Kernel("add_splits", product.task)
+    kernel.reader(
+        "load_part", reshape(parts(), (splits, rows, product.halves, product.n)), run=4, tile=(1, 1, 1, 4)
+    )
+    kernel.writer("store", shape=product.shape, run=4, tile=(1, 1, 4))
+    quads, threads = expr.ceildiv(product.n, 4), kernel.threads(64)
+    yield kernel.launch(
+        "matmul/add_splits",
+        threads=threads,
+        groups=expr.ceildiv(rows * quads, threads),
+        flops=expr.product(parts.shape),
+        jobs=rows * quads,
+        quads=quads,
+        splits=splits,
+        halves=product.halves,
+        activation=product.activation,
+    )
+
+
+def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = None) -> Iterator[Launch]:
+    """Given `parts [splits, M, N]`, it stores there what each part of K adds."""
+    profile, splits = product.task.profile, expr.upper(parts.shape[0]) if parts else 1
+    steps = expr.ceildiv(product.k, tile.step * splits)
+    # The multiple to which K is rounded up.
+    depth = expr.upper(steps) * tile.step * splits if parts else tile.step
     kernel = product.kernel(name, tile.m)
     columns = tile.n // product.halves
     blocks = product.blocks
     if product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
-    if product.quantized is not None:
+    if product.has_quantized_weight:
         launch, product, factors = _halve_rows(product)
         kernel.reader("load_factor", factors, tile=(tile.m,))
         yield launch
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
         if blocks and operand is product.b:
-            edges = (1, Unused(columns), Unused(tile.step))
+            edges = (1, Unused(columns), Unused(depth))
             kernel.block_reader("load_b", blocks, product.b.shape, tile=edges)
         elif product.runs_along_k(operand):
-            kernel.half_reader(reader, operand, tile=(1, Unused(rows), tile.step))
+            kernel.half_reader(reader, operand, tile=(1, Unused(rows), depth))
         else:
             kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, Unused(rows)))
-    kernel.writer("store", shape=product.shape, run=4, tile=(1, tile.m, columns))
+    kernel.writer(
+        "store", parts or 0, shape=None if parts else product.shape, run=4, tile=(1, tile.m, columns)
+    )
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     yield kernel.launch(
         "matmul/tensor_cores",
-        threads=tile.subgroups_m * tile.subgroups_n * profile.matrix_lanes,
-        groups=product.batch * tiles_m * tiles_n,
+        threads=tile.threads(profile),
+        groups=splits * product.batch * tiles_m * tiles_n,
         flops=product.flops,
         enables=subgroup_matrices.ENABLES,
         size=profile.matrix_size,
@@ -98,13 +163,14 @@ def _launches(name: str, product: Product, tile: Tile) -> Iterator[Launch]:
         subgroups_n=tile.subgroups_n,
         tiles_m=tiles_m,
         tiles_n=tiles_n,
-        steps=expr.ceildiv(product.k, tile.step),
+        steps=steps,
+        is_split=parts is not None,
         halves=product.halves,
         activation=product.activation,
         a_along_k=product.runs_along_k(product.a),
         b_along_k=product.runs_along_k(product.b),
         format=blocks and blocks.format,
-        scaled=product.quantized is not None,
+        scaled=product.has_quantized_weight,
     )
 
 

@@ -91,6 +91,9 @@ $ set offset = row * (width + 1) + k // 8 if along_k else k * (width + 1) + row 
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
+  // When K is split, `batch` counts its parts.
+  let matrix = {{ "0" if is_split else "batch" }};
+  let first_step = {{ "batch * %d" % steps if is_split else "0" }};
   let subgroup = thread / {{ lanes }};
   let subgroup_m = subgroup / {{ subgroups_n }};
   let subgroup_n = subgroup % {{ subgroups_n }};
@@ -100,10 +103,10 @@ $ for j in range(across)
 $ endfor
 $ endfor
 $ for r in range(runs_a)
-  var ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, batch, tile, 0);
+  var ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, matrix, tile, first_step);
 $ endfor
 $ for r in range(runs_b)
-  var ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, batch, tile, 0);
+  var ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, matrix, tile, first_step);
 $ endfor
 
   for (var done = 0; done < {{ steps }}; done++) {
@@ -114,12 +117,12 @@ $ for r in range(runs_b)
     stage_b(thread + {{ r * threads }}, ahead_b{{ r }});
 $ endfor
     workgroupBarrier();
-    let next = min(done + 1, {{ steps }} - 1);
+    let next = first_step + min(done + 1, {{ steps }} - 1);
 $ for r in range(runs_a)
-    ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, batch, tile, next);
+    ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, matrix, tile, next);
 $ endfor
 $ for r in range(runs_b)
-    ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, batch, tile, next);
+    ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, matrix, tile, next);
 $ endfor
 $ for k in range(0, step, size)
     {

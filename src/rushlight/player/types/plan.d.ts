@@ -16,6 +16,7 @@ export interface Profile {
   grid: number;
   f16: boolean;
   subgroups: boolean;
+  integer_dots?: boolean;
   software: boolean;
 }
 

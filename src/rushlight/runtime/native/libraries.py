@@ -59,6 +59,17 @@ class Library:
         ]
         return max(usable, default=(0, 0))
 
+    def narrowest_subgroup(self, adapter: Any) -> int:
+        """Neither library passes this on, and `wgpu` does not learn it. WebGPU promises 4."""
+        if self.name != "dawn":
+            return 4
+        native = self.part("_ffi")
+        info = native.ffi.new("WGPUAdapterInfo *")
+        native.lib.wgpuAdapterGetInfo(adapter._internal, info)
+        narrowest = max(4, int(info.subgroupMinSize))
+        native.lib.wgpuAdapterInfoFreeMembers(info[0])
+        return narrowest
+
     def heaps(self, adapter: Any) -> list[Heap]:
         """The adapter's memory heaps. Only Dawn tells them."""
         listed = self._properties(adapter).get("memory_heaps", [])

@@ -1,0 +1,81 @@
+"""Checking an adapter's fast routes before their first use, and keeping what `rushlight tune` finds."""
+
+from dataclasses import fields, replace
+from functools import partial
+
+import pytest
+
+from rushlight.api import tuning
+from rushlight.api.tuning import probes, search
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.tuning import Tuning
+from tests.support.cli import cli
+from tests.support.graphs import open_device
+
+
+@pytest.fixture
+def gpu(empty_cache):
+    return open_device("gpu")._gpu
+
+
+def with_only(gpu, **features):
+    return replace(gpu.profile, **{"subgroups": False, "integer_dots": False} | features)
+
+
+def test_every_candidate_is_a_setting_and_each_default_a_candidate():
+    defaults = {field.name: field.default for field in fields(Tuning)}
+    assert all(defaults[name] in values for name, values in tuning.CANDIDATES.items())
+    assert {name for workload in search.WORKLOADS for name in workload.settings} == set(tuning.CANDIDATES)
+
+
+@pytest.mark.slow
+def test_a_wrong_route_is_dropped_with_a_warning_and_stays_dropped(gpu, monkeypatch, caplog):
+    launch = Kernel.launch
+
+    def miscompiled(kernel, template, **options):
+        made = launch(kernel, template, **options)
+        return replace(
+            made, shader=replace(made.shader, source=made.shader.source.replace("/ 127.0", "/ 100.0"))
+        )
+
+    monkeypatch.setattr(Kernel, "launch", miscompiled)
+    profile = with_only(gpu, integer_dots=True)
+    assert tuning.tuned_profile(gpu, profile).tuning == (("integer_products", 0),)
+    assert "integer products are not used" in caplog.text
+
+    submissions = gpu.stats.submissions
+    assert tuning.tuned_profile(gpu, profile).tuning == (("integer_products", 0),)
+    assert gpu.stats.submissions == submissions
+
+    monkeypatch.setattr(Kernel, "launch", launch)
+    monkeypatch.setattr(tuning, "code_digest", lambda: "a later release")
+    assert tuning.tuned_profile(gpu, profile).tuning == ()
+
+
+def test_kept_settings_reach_the_native_profile_alone(gpu):
+    tuning.keep(gpu.adapter, {"tensor_products": 0}, {"gemv_rows": 2, "tensor_products": 1})
+    assert dict(tuning.tuned_profile(gpu, gpu.profile).tuning) == {"gemv_rows": 2, "tensor_products": 0}
+    assert tuning.tuned_profile(gpu, replace(gpu.profile, name="baseline")).tuning == ()
+
+
+@pytest.mark.parametrize("damage", [(b":2", b":0"), (b"gemv_rows", b"gone"), (b":1,", b":9,"), (b"}", b"")])
+def test_findings_that_cannot_be_believed_are_made_again(gpu, damage):
+    path = tuning.keep(gpu.adapter, {}, {"gemv_rows": 2})
+    path.write_bytes(path.read_bytes().replace(*damage))
+    assert tuning.tuned_profile(gpu, with_only(gpu)).tuning == ()
+    assert b"gemv_rows" not in path.read_bytes()
+
+
+@pytest.mark.slow
+def test_the_search_times_only_settings_that_change_the_plan(gpu):
+    workload = search.Workload("decode", partial(probes.mlp, 64, 64, [1]), ["gemv_rows", "split_groups"])
+    trials = list(search.search(gpu, gpu.profile, [workload]))
+    assert sorted((trial.setting, trial.value) for trial in trials) == [("gemv_rows", 2), ("gemv_rows", 8)]
+    assert all(trial.speed > 0 for trial in trials)
+
+
+@pytest.mark.slow
+def test_the_command_reports_each_check(empty_cache):
+    result = cli("tune", "--adapter", "llvmpipe")
+    assert result.code == 0, result.err
+    assert "plain products           right to" in result.out and "no settings to tune" in result.out
