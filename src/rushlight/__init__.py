@@ -18,6 +18,7 @@ _HOMES = {
     "Reranker": "tasks.rerank",
     "Tensor": "runtime.tensor",
     "Trainer": "tasks.train",
+    "Transcriber": "tasks.transcribe",
     "compile": "api.compile",
     "export_pte": "api.export",
     "load": "api.load",
@@ -33,6 +34,7 @@ __all__ = [
     "Reranker",
     "Tensor",
     "Trainer",
+    "Transcriber",
     "compile",
     "export_pte",
     "load",
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from rushlight.tasks.embed import Embedder
     from rushlight.tasks.rerank import Reranker
     from rushlight.tasks.train import Trainer
+    from rushlight.tasks.transcribe import Transcriber
 else:
 
     def __getattr__(name: str) -> object:

@@ -18,8 +18,22 @@ from rushlight.llm.stream import Stream
 from rushlight.runtime.executor import Dispatched, Run
 from rushlight.runtime.stats import Stats
 from rushlight.tasks.tokens import Tokens
+from rushlight.tasks.transcript import Segment, Transcript
 
-RETURNED = [Completion, Delta, Dispatched, Logprob, Report, Run, Stats, Stream, ToolCall, Tokens]
+RETURNED = [
+    Completion,
+    Delta,
+    Dispatched,
+    Logprob,
+    Report,
+    Run,
+    Stats,
+    Stream,
+    ToolCall,
+    Tokens,
+    Segment,
+    Transcript,
+]
 """Users reach their members, but not their names or constructors."""
 
 PROTOCOLS = {"__bool__", "__call__", "__enter__", "__exit__", "__iter__", "__next__"}

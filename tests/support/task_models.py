@@ -6,9 +6,11 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rushlight import ir, nn
+from rushlight.checkpoints.settings import Settings
 from rushlight.checkpoints.tensors import Tensors
 from rushlight.core.dtypes import DType
 from rushlight.models import encoders
+from rushlight.models.whisper import Whisper
 from rushlight.nn.texts import Texts
 from tests.support.checkpoints import write_json, write_tensors
 
@@ -24,6 +26,34 @@ ENCODER = {
     "max_position_embeddings": 162,
     "layer_norm_eps": 1e-5,
     "pad_token_id": 1,
+}
+LANGUAGES = ["en", "de", "fr"]
+_CONTROLS = [
+    "endoftext",
+    "startoftranscript",
+    *LANGUAGES,
+    "translate",
+    "transcribe",
+    "startofprev",
+    "nospeech",
+    "notimestamps",
+]
+CONTROLS = {name: len(BYTES) + number for number, name in enumerate(_CONTROLS)}
+WHISPER = {
+    "model_type": "whisper",
+    "architectures": ["WhisperForConditionalGeneration"],
+    "vocab_size": len(BYTES) + len(CONTROLS) + 51,
+    "d_model": 32,
+    "num_mel_bins": 80,
+    "max_source_positions": 50,  # A window of one second.
+    "max_target_positions": 32,
+    **{
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in {"layers": 2, "attention_heads": 2, "ffn_dim": 64}.items()
+    },
+    **{f"{role}_token_id": CONTROLS["endoftext"] for role in ("bos", "eos", "pad")},
+    "decoder_start_token_id": CONTROLS["startoftranscript"],
 }
 _CLASSES = {"bert": "Bert", "xlm-roberta": "XLMRoberta", "mpnet": "MPNet"}
 
@@ -53,6 +83,38 @@ def write_reranker(folder, **config):
     name = _CLASSES[(ENCODER | config)["model_type"]]
     head = {"architectures": [f"{name}ForSequenceClassification"], "id2label": {"0": "score"}}
     return _write_encoder(folder, ENCODER | head | config, "score")
+
+
+def write_whisper(folder, *, seed=0, multilingual=True):
+    """It writes only lower-case letters."""
+    folder, whisper, shapes = Path(folder), Whisper(Settings(WHISPER, "")), _Shapes(None)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", WHISPER)
+    whisper.encode(nn.Weights(shapes), ir.full((100, 80), 0, DType.F32))
+    whisper.decode(nn.Weights(shapes), ir.full((1,), 0, DType.I32), 0)
+    tensors = _random(shapes.asked, seed)
+    # Otherwise a tied head would only repeat its input.
+    tensors["model.decoder.embed_tokens.weight"] *= 0.3
+    write_tensors(folder, tensors)
+
+    controls = [f"<|{name}|>" for name in CONTROLS]
+    _byte_tokenizer([*BYTES, *controls], controls).save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "WhisperTokenizer"})
+    unwritten = [i for i, name in enumerate(BYTES) if not "a" <= name <= "z"] + list(CONTROLS.values())[1:]
+    generation = {name: value for name, value in WHISPER.items() if name.endswith("token_id")} | {
+        "is_multilingual": multilingual,
+        "max_length": WHISPER["max_target_positions"],
+        "max_initial_timestamp_index": 5,
+        "no_timestamps_token_id": CONTROLS["notimestamps"],
+        "prev_sot_token_id": CONTROLS["startofprev"],
+        "suppress_tokens": unwritten,
+        "begin_suppress_tokens": [CONTROLS["endoftext"], BYTES.index("a")],
+    }
+    if multilingual:
+        generation["lang_to_id"] = {f"<|{code}|>": CONTROLS[code] for code in LANGUAGES}
+        generation["task_to_id"] = {task: CONTROLS[task] for task in ("transcribe", "translate")}
+    write_json(folder / "generation_config.json", generation)
+    return folder
 
 
 def _write_encoder(folder, config, method):

@@ -20,6 +20,7 @@ _COMMANDS = (
     "generate",
     "chat",
     "embed",
+    "transcribe",
     "serve",
     "batch",
     "run",
