@@ -86,15 +86,15 @@ def test_the_log_mel_is_transformers(device, bands):
     ],
     ids=str,
 )
-def test_a_window_gives_transformers_tokens(transcriber, folder, options):
+def test_a_window_gives_transformers_tokens(transcriber, folder, monkeypatch, options):
     transcriber._decoder.executable.poison_scratch()
-    for seed in range(2):
+    for seed, steps_in_flight in enumerate([1, 3]):
+        monkeypatch.setattr(transcriber._decoder, "_ahead", steps_in_flight)
         assert_hears_as_transformers(transcriber, folder, warble(0.9, seed), **options)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_an_english_model_on_a_gpus_kernels(tmp_path, gpu_kernels):
-    """There, steps run ahead of the host."""
     with rushlight.Transcriber(
         write_whisper(tmp_path, seed=1, multilingual=False), device=gpu_kernels
     ) as english:
@@ -134,6 +134,7 @@ def test_slips_are_named(transcriber, folder, tmp_path, device):
         rushlight.Transcriber(write_embedder(tmp_path), device=device)
 
 
+@pytest.mark.slow
 def test_the_command_writes_subtitles(transcriber, folder, tmp_path):
     (path := tmp_path / "talk.flac").write_bytes(as_file(warble(0.9), kind="FLAC"))
     assert cli("transcribe", folder, path, "--language", "de", "-o", tmp_path / "talk.srt").code == 0

@@ -25,17 +25,42 @@ def bundle(
     lora: options.Lora = None,
     weights: options.Weights = None,
     context: options.Context = None,
+    max_seq_length: options.MaxSeqLength = None,
     tokenizer: options.Tokenizer = None,
     kv_cache: options.KvCache = "f16",
     precision: options.Precision = "f32",
 ) -> None:
-    """Write a folder that runs a model in a browser. LLMs get a chat page (a .pte needs --tokenizer)."""
+    """Write a folder that runs a model in a browser.
+
+    An LLM gets a chat page (a .pte needs --tokenizer), an embedder a search page, and Whisper a page that
+    transcribes. The last two have f16 weights by default.
+    """
     from rushlight.api.bundle import bundle_plans
     from rushlight.api.load import read_model
     from rushlight.llm.bundle import bundle_llm
     from rushlight.llm.source import is_language_model, read_source
+    from rushlight.tasks.bundle import bundle_embedder, bundle_transcriber
+    from rushlight.tasks.kinds import model_kind
 
-    if tokenizer is None and not is_language_model(model):
+    kind = model_kind(model, revision) if is_language_model(model) else "language"
+    if kind == "reranker":
+        raise rushlight.Error("a reranker has no page; bundle an embedder to search in a browser")
+    if kind != "language" and (data or lora or context or tokenizer or kv_cache != "f16"):
+        raise rushlight.Error("--data, --lora, --context, --tokenizer and --kv-cache are for language models")
+    if kind != "embedder" and max_seq_length is not None:
+        raise rushlight.Error("--max-seq-length is for an embedder; a language model has --context")
+    if kind == "embedder":
+        bundle_embedder(
+            model,
+            output,
+            revision=revision,
+            weights=weights,
+            precision=precision,
+            max_seq_length=max_seq_length,
+        )
+    elif kind == "transcriber":
+        bundle_transcriber(model, output, revision=revision, weights=weights, precision=precision)
+    elif tokenizer is None and not is_language_model(model):
         if any(option is not None for option in (context, revision, lora)):
             raise rushlight.Error(
                 "--context, --revision and --lora are for a chat page, which needs --tokenizer for a .pte"

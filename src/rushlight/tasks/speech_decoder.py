@@ -35,6 +35,7 @@ class SpeechDecoder:
     def __init__(self, model: SpeechModel, gpu: Gpu) -> None:
         self.executable = Executable(gpu, *model.compile(gpu.profile))
         self._model = model
+        self._ahead = 1 if gpu.profile.software else _STEPS_IN_FLIGHT
 
     def listen(self, samples: Array) -> None:
         """Up to a window of them, which silence fills up."""
@@ -51,12 +52,11 @@ class SpeechDecoder:
     def decode(self, prompt: Sequence[int], *, timed: bool) -> Heard:
         model, start = self._model, prompt.index(self._model.tokens.start)
         first, later = (Rule.FIRST_TIMED, Rule.TIMED) if timed else (Rule.FIRST_UNTIMED, Rule.UNTIMED)
-        ahead = 1 if self.executable.gpu.profile.software else _STEPS_IN_FLIGHT
         running: deque[Pending] = deque()
         tokens: list[int] = []
         submitted, total, no_speech = 0, 0.0, 0.0
         for position in range(model.context - 1):
-            while submitted < min(position + ahead, model.context - 1):
+            while submitted < min(position + self._ahead, model.context - 1):
                 outputs = [_NO_SPEECH] if submitted == start else []
                 outputs += [_HISTORY, _LOGPROB] if submitted >= len(prompt) - 1 else []
                 token, rule = (prompt[submitted], first) if submitted < len(prompt) else (None, later)

@@ -49,3 +49,12 @@ export async function loadWithProgress() {
     panel.hidden = true;
   }
 }
+
+/** One of the bundle's own files. @param {string} name */
+export async function fetchJson(name) {
+  try {
+    return await (await fetch(new URL(name, import.meta.url), { cache: "no-cache" })).json();
+  } catch (cause) {
+    throw new Error(`cannot read ${name}; reload the page, or upload the bundle's whole folder`, { cause });
+  }
+}
