@@ -98,21 +98,21 @@ def test_chat_keeps_clears_and_survives_an_overlong_turn(model, llm, asked, monk
     first = [said("system", "S"), said("user", "one\ntwo")]
     second = [*first, said("assistant", llm.chat(first, max_tokens=5).text), said("user", "three")]
     third = [said("system", "S"), said("user", "four")]
-    assert [asked[0], *asked[2:]] == [first, second, third]
+    assert [asked[0], *asked[3:]] == [first, second, third]
     assert outcome.out == "".join(llm.chat(turn, max_tokens=5).text + "\n" for turn in (first, second, third))
     assert outcome.code == 0
     assert "too long" in outcome.err
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(model, llm, asked, monkeypatch):
-    step = Stream._step
+    step = Stream._wait_and_read
 
     def interrupt_the_first_reply(stream):
         if len(asked) == 1 and len(stream.completion.text) >= 3:
             signal.raise_signal(signal.SIGINT)
         return step(stream)
 
-    monkeypatch.setattr(Stream, "_step", interrupt_the_first_reply)
+    monkeypatch.setattr(Stream, "_wait_and_read", interrupt_the_first_reply)
     monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
     outcome = cli("chat", model, "-n", 16, *SMALL)
     first, partial, second = asked[1]
@@ -138,7 +138,7 @@ def command(*arguments, **streams):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="It needs a pseudo-terminal.")
-def test_chat_edits_lines_in_a_terminal(model, llm):
+def test_chat_edits_lines_in_a_terminal(model):
     ours, theirs = os.openpty()
 
     def read_until(text):
@@ -147,13 +147,15 @@ def test_chat_edits_lines_in_a_terminal(model, llm):
             assert select.select([ours], [], [], PATIENCE)[0], seen
             seen += os.read(ours, 1)
 
-    expected = llm.chat([said("user", "Hi there")], max_tokens=6).text.replace("\r", "")
     with command("chat", model, "-n", 6, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
-        read_until("> ")
-        os.write(ours, b"there\x01Hi \n")  # Ctrl-A goes to the line's start.
-        read_until(expected + "\n")
-        read_until("> ")
+        read_until(">")
+        os.write(ours, b"lp\x01/he\r")  # Ctrl-A goes to the line's start.
+        read_until("Alt-Enter")
+        read_until(">")
+        os.write(ours, b"Hi\r")
+        read_until("6 tokens")
+        read_until(">")
         os.write(ours, b"\x04")
         assert process.wait(PATIENCE) == 0
     os.close(ours)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rushlight.cli import options
-from rushlight.cli.language import generation_options, open_llm, opening, print_pieces
+from rushlight.cli.language import generation_options, open_llm, opening, print_pieces, print_reply
 from rushlight.cli.streams import standard_input
 from rushlight.core.errors import InputError
 
@@ -18,6 +18,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for standard input.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: options.System = None,
+    think: options.Think = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
@@ -42,13 +43,15 @@ def generate(
 
     A model with no chat template continues the prompt instead.
     """
-    if raw and system is not None:
-        raise InputError("--system needs the chat template; leave out --raw")
+    wants_chat = system is not None or think is not None
+    if raw and wants_chat:
+        raise InputError("--system and --think need the chat template; leave out --raw")
     text, settings = prompt, generation_options(command.params)
     if prompt == "-":
         with standard_input() as stream:
             text = stream.read()
     with open_llm(command.params) as llm:
-        is_chat = system is not None or (llm.has_chat_template and not raw)
-        messages = [*opening(system), {"role": "user", "content": text}]
-        print_pieces(llm.stream(messages if is_chat else text, **settings))
+        if wants_chat or (llm.has_chat_template and not raw):
+            print_reply(llm, llm.stream([*opening(system), {"role": "user", "content": text}], **settings))
+        else:
+            print_pieces(llm.stream(text, **settings))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 import rushlight
 
 if TYPE_CHECKING:
-    from rushlight.llm.defaults import Options
+    from rushlight.llm.defaults import ChatOptions
+    from rushlight.llm.stream import Stream
 
 _LOADING = (
     "data",
@@ -50,19 +51,30 @@ def loading_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name in _LOADING if name in given}
 
 
-def generation_options(given: Mapping[str, Any]) -> Options:
+def generation_options(given: Mapping[str, Any]) -> ChatOptions:
     """They are checked here, so that a slip does not cost a model's load."""
     from rushlight.llm.defaults import Defaults, Options
 
-    options = cast("Options", {name: given[name] for name in Options.__annotations__ if name in given})
+    options = cast("ChatOptions", {name: given[name] for name in Options.__annotations__ if name in given})
     options["stop"] = options["stop"] or None
     Defaults().request(options)
+    if given.get("think") is not None:
+        options["reasoning_effort"] = effort_of(given["think"])
     return options
+
+
+def effort_of(think: bool) -> str:
+    return "medium" if think else "none"
 
 
 def opening(system: str | None) -> list[dict[str, str]]:
     """A conversation before the user's first message."""
     return [] if system is None else [{"role": "system", "content": system}]
+
+
+def print_reply(llm: rushlight.LLM, stream: Stream) -> None:
+    """All of its text, unless nothing in that would show where the thinking ends."""
+    print_pieces((delta.content for delta in stream.deltas()) if llm._chat.dialect.hides_markers else stream)
 
 
 def print_pieces(pieces: Iterable[str]) -> None:

@@ -52,6 +52,9 @@ Tokenizer = Annotated[
 ]
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
+Think = Annotated[
+    bool | None, typer.Option("--think/--no-think", help="Whether the model thinks first, if it can choose.")
+]
 MaxTokens = Annotated[
     int | None, typer.Option("--max-tokens", "-n", metavar="N", help="The most tokens in a reply.")
 ]
