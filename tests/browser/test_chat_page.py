@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import rushlight
-from rushlight.llm import decoder, npm
+from rushlight.llm import bundle, decoder, npm
 from tests.support.browser import assert_tint_compiles
 from tests.support.checkpoints import CONFIG, random_tensors, write_checkpoint
 from tests.support.cli import cli
+from tests.support.scripted import scripted_llm
 
 AWKWARD = ["  I'M 12345\n\n你好 🦙", "<b>bold</b> & <img src=x onerror=alert(1)>", "it 's , fine ."]
 CONTEXT = 160
@@ -38,7 +39,10 @@ def user(content):
 def llm(site, device, tmp_path_factory):
     folder, tensors = tmp_path_factory.mktemp("models") / "tiny-llama", random_tensors()
     tensors["lm_head.weight"][CONFIG["eos_token_id"]] = 0  # So that no reply is empty.
-    write_checkpoint(folder, tensors=tensors, generation={"max_new_tokens": 12})
+    # Replies must be free of Markdown and white space to be shown as they are.
+    not_letters = [token for token in range(CONFIG["vocab_size"]) if token not in (2, *range(36, 62))]
+    generation = {"max_new_tokens": 12, "suppress_tokens": not_letters}
+    write_checkpoint(folder, tensors=tensors, generation=generation)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "_SOFTWARE_CHUNK", 24)  # So that prompts take several chunks.
         patch.setattr(decoder, "_GPU_CHUNK", 24)
@@ -150,6 +154,109 @@ def test_a_conversation_in_the_page(page, site, llm):
     assert page.evaluate("[...document.querySelectorAll('html, main')].every((x) => x.scrollWidth <= 320)")
 
 
+def test_a_page_of_ones_own_streams_a_chat(page, llm):
+    script = """async (messages) => {
+      const { loadChat } = await import("/chat/assistant.js");
+      const chat = await loadChat();
+      for await (const _ of chat(messages, { temperature: 9 })) break;
+      const contents = [];
+      let refusal;
+      for await (const { content } of chat(messages, { maxTokens: 5, temperature: 0 })) {
+        contents.push(content);
+        refusal = await chat(messages).next().catch((error) => error.message);
+      }
+      return [contents, refusal];
+    }"""
+    contents, refusal = page.evaluate(script, [user("Hi")])
+    assert (len(contents), contents[-1]) == (5, llm.chat([user("Hi")], max_tokens=5).content)
+    assert "another reply" in refusal
+
+
+MARKDOWN = """<think>
+They want **a plan**, <b>with code</b>.
+</think>
+
+# A plan
+
+Some **bold**, *slanted* and `x < y`, with [a link](https://example.com/a).
+<img src=x onerror=alert(1)> [bad](javascript:alert(1)) ![picture](https://example.com/a.png)
+
+<script>alert(1)</script>
+
+3. Three
+4. Four
+   - Within
+
+```html
+<b>a line of code that is far too long for a phone, and so must scroll by itself</b>
+```
+
+> Quoted
+
+| Name | Size |
+|---|---|
+| One | 1 |"""
+# The page, with a script in place of the GPU's tokens.
+SCRIPTED = """async (tokens) => {
+  const { Decoder } = await import("/chat/decoder.js");
+  Decoder.prototype.generate = async function* () { yield* tokens; };
+  const { Assistant } = await import("/chat/assistant.js");
+  const { reply } = Assistant.prototype;
+  Assistant.prototype.reply = function (messages) {
+    Object.assign(this.settings, { context: 999, max_tokens: null });
+    return reply.call(this, messages);
+  };
+}"""
+
+
+def say_markdown(page, site, llm):
+    page.goto(f"{site.url}/chat/")
+    tokens = llm._source.tokenizer.encode(MARKDOWN, add_special_tokens=False)
+    page.evaluate(SCRIPTED, [*tokens, CONFIG["eos_token_id"]])
+    say(page, "Make me a plan")
+    return reply(page)
+
+
+def test_markdown_is_rendered_thinking_is_folded_and_nothing_becomes_markup(page, site, llm):
+    text = say_markdown(page, site, llm)
+    for literal in ("<img src=x onerror=alert(1)>", "[bad](javascript:alert(1))", "<script>", "<b>a line"):
+        assert literal in text
+    tags = page.evaluate("[...document.querySelectorAll('.assistant .text *')].map((x) => x.localName)")
+    blocks = {"h3", "p", "ol", "ul", "li", "pre", "blockquote", "table", "tr", "th", "td"}
+    assert set(tags) == blocks | {"strong", "em", "code", "a", "br", "span"}
+    links = page.evaluate("[...document.querySelectorAll('.assistant a')].map((x) => x.href)")
+    assert links == ["https://example.com/a", "https://example.com/a.png"]
+    assert page.get_attribute(".assistant ol", "start") == "3"
+    assert not page.is_visible("details p")
+    page.click("summary")
+    assert page.inner_text("details p") == "They want **a plan**, <b>with code</b>."
+    page.set_viewport_size({"width": 320, "height": 568})
+    assert page.evaluate("[...document.querySelectorAll('html, main')].every((x) => x.scrollWidth <= 320)")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3", "\n<think>\nHm <\n</think>\n\nYes <think>"),
+        ("qwen3", " <thin ice"),
+        ("gemma4", "<|channel>thought\nHm<channel|>Yes"),
+        (
+            "gpt-oss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+        ),
+    ],
+)
+def test_the_page_finds_the_thinking_where_python_does(page, llm, family, text):
+    script = """async ([text, thinking]) => {
+      const { splitThinking } = await import("/chat/thinking.js");
+      return [...text].map((_, at) => splitThinking(text.slice(0, at + 1), thinking, at + 1 === text.length));
+    }"""
+    native = scripted_llm([text], family)
+    whole, parts = native.chat([user("Hi")]), page.evaluate(script, [text, bundle._thinking(native._chat)])
+    assert parts[-1] == {"reasoning": whole.reasoning, "content": whole.content}
+    assert all(getattr(whole, name).startswith(part[name]) for part in parts for name in part)
+
+
 def test_the_page_names_a_missing_file(page, site, llm):
     shutil.copytree(
         site.root / "chat", site.root / "partial", ignore=shutil.ignore_patterns("tokenizer.json")
@@ -165,8 +272,9 @@ def test_tint_compiles_the_shaders_of_every_plan(page, site, llm):
 def test_the_libraries_come_with_their_licences_and_are_those_that_are_type_checked(site, llm):
     locked = json.loads((Path(__file__).parents[2] / "package-lock.json").read_text())["packages"]
     for package in npm.PACKAGES:
-        assert locked[f"node_modules/@huggingface/{package.name}"]["integrity"] == package.integrity
-        assert "License" in (site.root / "chat" / "huggingface" / f"{package.name}.LICENSE.txt").read_text()
+        assert "License" in (site.root / "chat" / f"{package.path}.LICENSE.txt").read_text()
+        if package.name != "marked":  # Its types are declared by hand.
+            assert locked[f"node_modules/{package.name}"]["integrity"] == package.integrity
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import os
 from rushlight.api.bundle import PROFILES, bundle_plans
 from rushlight.core.batch import METHOD, OUTPUTS, Place, Segment, Settings
 from rushlight.core.errors import InputError
+from rushlight.llm.chat.turn import Chat
 from rushlight.llm.npm import library_files
 from rushlight.llm.source import Source
 from rushlight.plan.profile import INTEGER
@@ -34,6 +35,7 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
         "max_tokens": request.max_tokens,
         "stop_ids": sorted(request.stop_ids),
         "stop_strings": request.stop_strings,
+        "thinking": _thinking(Chat(tokenizer, source.context)),
         "decoder": {
             "method": METHOD,
             "inputs": decoders[PROFILES[0]].inputs,
@@ -53,3 +55,10 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
     bundle_plans(
         lambda profile: (decoders[profile].plan, decoders[profile].weights), folder, "chat", files, decoders
     )
+
+
+def _thinking(chat: Chat) -> dict[str, object]:
+    opening, closing = chat.dialect.thinking
+    marks = {"opening": opening.strip(), "closing": closing, "before_answer": chat.dialect.before_answer}
+    used = {str(number): text for number, text in chat.markers.items() if text in "".join(marks.values())}
+    return {**marks, "markers": used}

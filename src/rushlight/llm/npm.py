@@ -1,4 +1,4 @@
-"""Hugging Face's JavaScript tokenizer and template packages, which a chat page carries with their licences.
+"""The JavaScript packages for tokens, templates and Markdown, which a chat page carries with their licences.
 
 They are fetched once, with the user's own npm and its settings, and must match the digests pinned here.
 """
@@ -33,7 +33,12 @@ class Package:
 
     @property
     def release(self) -> str:
-        return f"@huggingface/{self.name}@{self.version}"
+        return f"{self.name}@{self.version}"
+
+    @property
+    def path(self) -> str:
+        """In a bundle, without a suffix."""
+        return self.name[1:] if self.name.startswith("@") else f"{self.name}/{self.name}"
 
     def matches(self, archive: bytes) -> bool:
         return self.integrity == f"sha512-{base64.b64encode(hashlib.sha512(archive).digest()).decode()}"
@@ -41,16 +46,22 @@ class Package:
 
 PACKAGES = (
     Package(
-        "tokenizers",
+        "@huggingface/tokenizers",
         "0.2.0",
         "dist/tokenizers.min.mjs",
         "sha512-LidMHe1FpcSYH4vcSjXooda34pC0M8m1gmDOv7SQi6Iv+ib1zX7J3sHBCC9/3FPCkn2k1b55FneVqMRxrr99pg==",
     ),
     Package(
-        "jinja",
+        "@huggingface/jinja",
         "0.5.13",
         "dist/index.js",
         "sha512-jM17MqFily1iyT/1LD3r5w8/CZiyapVB0+7vOw48PfVtzyKsXStmHE4jVTyDAD05Tqv3un1xrS9ILUU1ugQAYQ==",
+    ),
+    Package(
+        "marked",
+        "18.4.5",
+        "lib/marked.esm.js",
+        "sha512-iabnNqolmUQPpe52I8bWvcPRrqf7Ytl5pxF1Yq3X0A1/+qiCQG0Oj4Pj63WwLuryY0E/Uc6hr852m0VfmKfjlA==",
     ),
 )
 
@@ -63,12 +74,12 @@ def library_files() -> dict[str, bytes]:
             for member, suffix in ((package.module, "js"), ("LICENSE", "LICENSE.txt")):
                 stream = archive.extractfile(f"package/{member}")
                 assert stream is not None
-                files[f"huggingface/{package.name}.{suffix}"] = stream.read()
+                files[f"{package.path}.{suffix}"] = stream.read()
     return files
 
 
 def _archive(package: Package) -> bytes:
-    kept = cache_folder() / "npm" / f"huggingface-{package.name}-{package.version}.tgz"
+    kept = cache_folder() / "npm" / f"{package.path.replace('/', '-')}-{package.version}.tgz"
     with suppress(OSError):
         if package.matches(archive := kept.read_bytes()):
             return archive

@@ -1,6 +1,7 @@
-// The chat page. What the model or the user writes is only ever shown as text.
+// The chat page. What the model or the user writes is never read as HTML.
 
 import { Assistant } from "./assistant.js";
+import { showMarkdown } from "./markdown.js";
 import { find, loadWithProgress, make, showError } from "./page.js";
 
 const scroller = find("main", "scroller");
@@ -45,28 +46,44 @@ async function ask(assistant, content) {
     { className: "user" },
     make("p", { className: "text", dir: "auto" }, content),
   );
-  const text = make("p", { className: "text", dir: "auto" });
+  const summary = make("summary", {});
+  const thoughts = make("p", { dir: "auto" });
+  const thinking = make("details", { hidden: "hidden" }, summary, thoughts);
+  const text = make("div", { className: "text" });
   const note = make("p", { className: "quiet" });
-  const answer = make("article", { className: "assistant", ariaBusy: "true" }, text, note);
+  const answer = make("article", { className: "assistant", ariaBusy: "true" }, thinking, text, note);
   const asked = [...messages, { role: "user", content }];
   const controller = new AbortController();
   setWriting(controller);
   showError();
   log.append(question, answer);
   scroller.scrollTop = scroller.scrollHeight;
+  let latest = { reasoning: "", content: "" };
+  let frame = 0;
+  const draw = () => {
+    cancelAnimationFrame(frame);
+    frame = 0;
+    following(() => {
+      thinking.hidden = !latest.reasoning;
+      summary.textContent = writing && !latest.content ? "Thinking…" : "Thoughts";
+      thoughts.textContent = latest.reasoning;
+      showMarkdown(text, latest.content);
+    });
+  };
   try {
     let started = 0;
     let speed = "No reply";
-    for await (const reply of assistant.reply(asked, controller.signal)) {
+    for await (const reply of assistant.reply(asked, { signal: controller.signal })) {
       started ||= performance.now();
       speed = describeSpeed(reply.tokens.length, (performance.now() - started) / 1000);
+      latest = reply;
+      frame ||= requestAnimationFrame(draw); // A GPU writes faster than a screen draws.
       following(() => {
-        text.textContent = reply.text;
         note.textContent = reply.finishReason === "length" ? `${speed} · reached the length limit` : speed;
       });
     }
     if (controller.signal.aborted) note.textContent = `${speed} · stopped`;
-    messages = [...asked, { role: "assistant", content: text.textContent ?? "" }];
+    if (latest.content) messages = [...asked, { role: "assistant", content: latest.content }];
   } catch (error) {
     question.remove();
     answer.remove();
@@ -75,6 +92,7 @@ async function ask(assistant, content) {
   } finally {
     answer.ariaBusy = "false";
     setWriting();
+    draw();
   }
 }
 

@@ -11,6 +11,7 @@
  * @property {string[]} outputs
  * @property {Record<string, string[]>} columns The fields of each input whose rows are records.
  * @property {number | null} rewind How far the rings of window layers can go back, if there are any.
+ * @property {number[]} suppressed The tokens that may never be sampled.
  * @property {number} snapshots How many recurrent states there is room for.
  */
 
@@ -22,6 +23,8 @@ const STEPS_IN_FLIGHT = 4;
 const CHECKPOINT_MARGIN = 8;
 // As a token, this stands for the one that the last step sampled.
 const PREVIOUS = -1;
+// The bias that rules a token out.
+const SUPPRESSED = -1e30;
 
 export class Decoder {
   #contract;
@@ -110,6 +113,12 @@ export class Decoder {
     const feed = [[sampled, inputs.indexOf("previous")]];
     /** @type {Record<string, Input>} */
     const first = {};
+    if (this.#contract.suppressed.length) {
+      const shape = this.#largest("bias");
+      const data = new Float32Array(shape[1]);
+      for (const token of this.#contract.suppressed) data[token] = SUPPRESSED;
+      first.bias = { data, shape };
+    }
     if (sampling.repetition_penalty !== 1) {
       feed.push([outputs.indexOf("history"), inputs.indexOf("history")]);
       const shape = this.#largest("history");
