@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from rushlight.core.errors import DeviceError, UnsupportedError
 from rushlight.llm.engine import Engine
+from rushlight.llm.memory import require_room
 from rushlight.llm.source import DEFAULT_CONTEXT, Source
 from rushlight.runtime.gpu import Gpu
 
@@ -28,4 +29,6 @@ def load_with_long_context(gpu: Gpu, read: Callable[..., Source], lanes: int | N
                 return source, Engine(gpu, decoder)
         context = max(DEFAULT_CONTEXT, source.context // 2)
         source = read(default_context=context)
-    return source, Engine(gpu, source.compile(gpu.profile, lanes))
+    decoder = source.compile(gpu.profile, lanes)
+    require_room(gpu, decoder, lambda context: read(context=context).compile(gpu.profile, lanes))
+    return source, Engine(gpu, decoder)

@@ -219,9 +219,12 @@ class LLM:
 
     def _load(self, gpu: Gpu, read: Callable[..., Source], lanes: int | None) -> tuple[Source, Engine]:
         from rushlight.llm.engine import Engine
+        from rushlight.llm.memory import require_room
 
         source = read()
-        return source, Engine(gpu, source.compile(gpu.profile, lanes))
+        decoder = source.compile(gpu.profile, lanes)
+        require_room(gpu, decoder, lambda context: read(context=context).compile(gpu.profile, lanes))
+        return source, Engine(gpu, decoder)
 
     def _reply(self, messages: Messages, variables: Variables | None, options: ChatOptions) -> Stream:
         general: Any = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
@@ -265,7 +268,7 @@ class LLM:
         return Chat(self._tokenizer(), self.context)
 
     def _vocabulary(self) -> Vocabulary:
-        """Reading it holds the GIL for up to a second, so a server asks for it before it listens."""
+        """Reading it holds the GIL for a second or two, so a server asks for it before it listens."""
         from rushlight.llm.grammar import Vocabulary
 
         with self._reading_vocabulary:
