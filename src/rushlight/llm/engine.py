@@ -1,7 +1,7 @@
 """The loop that schedules, submits and collects steps, shared by every thread that waits for a token.
 
 It has no thread of its own. Whichever caller needs a token drives it for all sequences, while others sleep.
-So nothing runs while nobody reads, and a generation can be dropped at any point.
+So no step runs while nobody reads, and a generation can be dropped at any point.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
-from functools import lru_cache
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# llguidance recurses along chains of rules and of `$ref`, and an overflow would end the process.
-_STACK_BYTES = 255 << 20
-# How long a step is held back for a mask. Most take a twentieth of that.
+# Compiling recurses along chains of rules and of `$ref`, and an overflow would end the process.
+_COMPILING_STACK = 255 << 20
+_MASKING_STACK = 16 << 20
+# How long a step is held back for a mask. Most take less than a tenth of that.
 _PATIENCE_SECONDS = 0.002
 _KEPT_GRAMMARS = 16
 _TOO_SLOW = f"needs more than the limit of {GRAMMAR_SECONDS} seconds; simplify it"
@@ -63,10 +64,11 @@ class Vocabulary:
         if not self.stop_ids:
             raise OptionError(option, "needs a token that ends a text, and this model names none")
         source = json.dumps({"grammars": grammars})
+        future: Future[Matcher] = Future()
+        work = partial(_run, future, lambda: Matcher(option, self._compiled(source), self.size))
+        _start_thread(work, _COMPILING_STACK)
         try:
-            return _in_background(lambda: Matcher(option, self._compiled(source), self.size)).result(
-                GRAMMAR_SECONDS
-            )
+            return future.result(GRAMMAR_SECONDS)
         except TimeoutError:
             raise OptionError(option, _TOO_SLOW) from None
 
@@ -125,7 +127,7 @@ class Matcher:
 
     def _refusal(self, reason: str) -> OptionError:
         # The other lines quote the grammar, with a caret under the fault.
-        lines = [line for line in reason.splitlines() if not line.startswith(" ")]
+        lines = [line for line in reason.splitlines() if not line.startswith((" ", "<non-verbose"))]
         summary = " ".join(line[:200] for line in lines[:3]).partition(". Enable ")[0].strip()
         return OptionError(self._option, f"cannot be enforced: {summary}; change or remove that part")
 
@@ -135,18 +137,22 @@ _idle_threads: deque[SimpleQueue[_Job]] = deque()
 _starting = threading.Lock()
 
 
+def _start_thread(work: Callable[[], None], stack: int) -> None:
+    """Unlike an executor's, it has the stack that it needs, and does not delay an exit if it is stuck."""
+    with _starting:
+        usual = threading.stack_size(stack)
+        try:
+            threading.Thread(target=work, name="rushlight-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+
+
 def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, these threads have large stacks, and one that is stuck does not delay an exit."""
     try:
         inbox = _idle_threads.pop()
     except IndexError:
         inbox = SimpleQueue()
-        with _starting:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                threading.Thread(target=_serve, args=[inbox], name="rushlight-grammar", daemon=True).start()
-            finally:
-                threading.stack_size(usual)
+        _start_thread(partial(_serve, inbox), _MASKING_STACK)
     future: Future[T] = Future()
     inbox.put((future, work))
     return future
