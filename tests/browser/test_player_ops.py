@@ -32,8 +32,11 @@ def check_call(played, plan, call, script):
     for result, (label, expected) in zip(played.execute(inputs), call.outputs.items(), strict=True):
         if hasattr(result, "dtype"):
             assert result.dtype == as_played(expected).dtype
+        expected = as_played(expected) if np.iscomplexobj(expected) else expected
         problem = mismatch(np.asarray(result).astype(expected.dtype), expected, script.atol, script.rtol)
         assert problem is None, f"{label} {problem}"
+    if plan.methods["forward"].flow:  # Only running it tells its dispatches.
+        return
     pairs = zip(played.last_run, played.recorded(), strict=True)
     assert [(label, route, x, y) for (_, route), (label, x, y) in pairs] == list(
         native_dispatches(plan, inputs)

@@ -40,6 +40,7 @@ const actions = {
   },
   recorded: () => recorded,
   reset: () => program.reset(),
+  manualSeed: (seed) => program.manualSeed(seed),
   close: () => program.close(),
 };
 

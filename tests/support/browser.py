@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import http.server
+import math
 import shutil
 import threading
 from pathlib import Path
@@ -124,6 +125,9 @@ class Played:
     def reset(self):
         self._ask("reset")
 
+    def manual_seed(self, seed):
+        self._ask("manualSeed", seed)
+
     def close(self):
         self._ask("close")
 
@@ -136,22 +140,29 @@ class Played:
 
 
 def _packed(array):
-    array = as_played(array)
+    shape, array = array.shape, as_played(array)
     kind = "BigInt64" if array.dtype == np.int64 else array.dtype.name.capitalize()
     return {
         "kind": f"{kind}Array",
         "bytes": base64.b64encode(array.tobytes()).decode(),
-        "shape": list(array.shape),
+        "shape": list(shape),
     }
 
 
 def _unpacked(tensor):
     dtype = tensor["kind"].removesuffix("Array").removeprefix("Big").lower()
-    return np.frombuffer(base64.b64decode(tensor["bytes"]), dtype).reshape(tensor["shape"])
+    flat = np.frombuffer(base64.b64decode(tensor["bytes"]), dtype)
+    return (
+        flat.reshape(*tensor["shape"], 2)
+        if flat.size > math.prod(tensor["shape"])
+        else flat.reshape(tensor["shape"])
+    )
 
 
 def as_played(array):
-    """An array in the type that the player gives for it: JavaScript has none for bool or bfloat16."""
+    """An array in the type that the player gives for it: JavaScript has none for bool, bfloat16 or complex."""
+    if np.iscomplexobj(array):
+        return np.stack([array.real, array.imag], -1)
     return array.astype({"bool": "uint8", "bfloat16": "float32"}.get(array.dtype.name, array.dtype))
 
 

@@ -29,13 +29,15 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
     if array.dtype == dtype.numpy:
         return array
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
-    accepted = ("b", "iu", "f")[dtype.category]
+    accepted = ("b", "iu", "f", "c")[dtype.category]
     is_plain = isinstance(value, list | tuple | int | float)  # Python has one way to write 1 and 1.0 and [].
-    if kind not in accepted and not (is_plain and (array.size == 0 or (dtype.is_float and kind in "iu"))):
+    if kind not in accepted and not (
+        is_plain and (array.size == 0 or (dtype.category > 1 and kind in "iuf"))
+    ):
         raise InputError(f"input {position} has dtype {array.dtype}, but must be {dtype}")
     with np.errstate(over="ignore"):
         converted = array.astype(dtype.numpy)
-    fits = np.isinf(converted) == np.isinf(array) if dtype.is_float else converted == array
+    fits = np.isinf(converted) == np.isinf(array) if dtype.category > 1 else converted == array
     if not np.all(fits):
         raise InputError(f"input {position} holds values that do not fit its dtype, {dtype}")
     return converted
@@ -72,7 +74,7 @@ def to_torch(array: Array) -> Any:
 
 def _from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
-    tensor = tensor.detach().cpu().resolve_neg()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(DType.BF16.numpy)
     return np.asarray(tensor.numpy())

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
 
 from rushlight.compiler.fusion import fuse
 from rushlight.compiler.in_place import is_given, owner, protect_buffers
 from rushlight.compiler.memory import Memory
 from rushlight.compiler.tasks import Generator, Lowered, storage_for
 from rushlight.core import expr
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
-from rushlight.core.expr import Size
+from rushlight.core.expr import Size, Symbol
 from rushlight.core.time_limit import check_time
+from rushlight.ir.control import Repeat, inner_symbols
 from rushlight.ir.elementwise import is_map
-from rushlight.ir.graph import Graph, Number, Value
+from rushlight.ir.graph import Graph, Guard, Node, Number, Value
 from rushlight.ir.leaves import Input, State, as_number
 from rushlight.ir.movement import Take
 from rushlight.ir.views import unreshaped
@@ -22,10 +26,19 @@ from rushlight.kernels.task import FAULT, Launch, Stored
 from rushlight.plan import schema
 from rushlight.plan.integers import Assembler
 from rushlight.plan.profile import Profile
+from rushlight.plan.storage import storage_of
 from rushlight.plan.validate import validate
 
-# What a step serves is a mask with a bit for each output. A step that the state needs has them all.
+# What a step serves is a mask with a bit for each output. One that state or the flow needs has them all.
 _STATE = -1
+
+
+class _Repeated(NamedTuple):
+    """A branch or a loop, among the steps around it."""
+
+    node: Node
+    reads: Sequence[Value]
+    writes: Sequence[Value]
 
 
 def compile_graphs(graphs: Mapping[str, Graph], profile: Profile) -> tuple[schema.Plan, schema.Weights]:
@@ -50,8 +63,13 @@ class _MethodAssembler:
         self._profile = profile
         self._memory = memory
         self._shaders = shaders
-        self._integers = Assembler(list(graph.symbols))
+        self._symbols = _symbols_of(graph)
+        self._integers = Assembler(self._symbols)
+        self._generator = Generator(profile, {symbol.name: slot for slot, symbol in enumerate(self._symbols)})
         self._dispatches: list[schema.Dispatch] = []
+        self._steps: list[schema.Step] = []
+        self._flow: list[schema.Command] = []
+        self._steps_in_flow = 0
         self._buffers: dict[Value, int] = {}
         self._fault: int | None = None
         count = len(graph.outputs) + len(graph.literals)
@@ -59,53 +77,126 @@ class _MethodAssembler:
         self._outputs = dict(zip(positions, graph.outputs, strict=True))
 
     def assemble(self) -> schema.Method:
-        graph, register = self._graph, self._integers.register
-        lowered = self._lower()
-        # A buffer is reused once its last reader has run. Outputs count one more, so theirs never are.
-        readers = Counter(owner(x) for step in lowered for x in step.reads)
-        readers.update(owner(unreshaped(x)) for x in graph.outputs)
-        steps = [self._step(*pair, readers) for pair in zip(lowered, self._serves(lowered), strict=True)]
+        graph = self._graph
+        at_once = [guard for guard in graph.guards if _symbols_in(guard) <= graph.symbols.keys()]
+        self._add(
+            graph,
+            [guard for guard in graph.guards if not _symbols_in(guard) <= graph.symbols.keys()],
+            is_body=False,
+        )
+        if self._flow:
+            self._end_run()
         limits = _index_limits(graph)
-        inputs = tuple(self._port(x, limits.get(x)) for x in graph.inputs)
+        inputs = tuple(self._port(x, getattr(x.op, "pairs_of", None), limits.get(x)) for x in graph.inputs)
         outputs: dict[int, schema.Port | schema.Literal] = {
-            i: self._port(x) for i, x in self._outputs.items()
+            position: self._port(x, graph.complex_outputs.get(i))
+            for i, (position, x) in enumerate(self._outputs.items())
         }
         outputs.update({i: schema.Literal(value) for i, value in graph.literals.items()})
-        guards = tuple(schema.Guard(register(g.left), register(g.right), g.message) for g in graph.guards)
+        guards = tuple(map(self._guard, at_once))
         return schema.Method(
-            symbols=tuple(
-                schema.Symbol(at.input, at.axis, at.element, *s.bounds) for s, at in graph.symbols.items()
-            ),
+            symbols=tuple(map(self._symbol, self._symbols)),
             program=self._integers.program,
             guards=guards,
             inputs=inputs,
             outputs=tuple(outputs[position] for position in sorted(outputs)),
             dispatches=tuple(self._dispatches),
-            steps=tuple(steps),
+            steps=tuple(self._steps),
             fault=self._fault,
+            flow=tuple(self._flow),
         )
 
-    def _lower(self) -> list[Lowered]:
-        graph = self._graph
+    def _add(self, graph: Graph, guards: Sequence[Guard], *, is_body: bool) -> None:
+        """The steps of a method or a body. Sizes are read, and guards checked, as soon as they can be."""
+        lowered = self._lower(graph)
+        # A buffer is reused once its last reader has run. The graph's ends count one more, so theirs stay.
+        readers = Counter(owner(x) for step in lowered for x in step.reads)
+        readers.update(
+            owner(unreshaped(x)) for x in (*graph.inputs, *graph.outputs, *graph.measures.values())
+        )
+        unread, computed = dict(graph.measures), set[Value]()
+        guards = self._check(guards, unread.keys())
+        for step, serves in zip(
+            lowered, [None] * len(lowered) if is_body else self._serves(lowered), strict=True
+        ):
+            if isinstance(step, _Repeated):
+                self._repeat(step.node)
+            else:
+                self._steps.append(self._step(step, serves))
+            readers.subtract(map(owner, step.reads))
+            for value in (*step.reads, *step.writes):
+                if readers[owner(value)] == 0:
+                    self._memory.release(self._buffer(value))
+            computed.update(step.writes)
+            while unread and (value := unreshaped(unread[symbol := next(iter(unread))])) in computed:
+                self._command(schema.Read(self._symbols.index(symbol), self._buffer(value)))
+                del unread[symbol]
+                guards = self._check(guards, unread.keys())
+        for value in graph.outputs if is_body else ():
+            self._memory.release(self._buffer(unreshaped(value)))
+
+    def _repeat(self, node: Node) -> None:
+        op, register = node.op, self._integers.register
+        assert isinstance(op, Repeat)
+        body = protect_buffers(op.body.graph)
+        self._buffers.update(zip(body.inputs, map(self._buffer, node.inputs), strict=True))
+        self._command(skip := schema.Skip(register(op.entered), 0))
+        start = len(self._flow)
+        self._add(body, body.guards, is_body=True)
+        self._end_run()
+        if op.counter:
+            self._command(schema.Loop(register(op.again), start, self._symbols.index(op.counter)))
+        self._flow[start - 1] = replace(skip, to=len(self._flow))
+
+    def _check(self, guards: Sequence[Guard], unread: Set[Symbol]) -> list[Guard]:
+        """Check the guards whose symbols are known by now, and give back the rest."""
+        for guard in guards:
+            if unread.isdisjoint(_symbols_in(guard)):
+                self._command(self._guard(guard))
+        return [guard for guard in guards if not unread.isdisjoint(_symbols_in(guard))]
+
+    def _command(self, command: schema.Command) -> None:
+        self._end_run()
+        self._flow.append(command)
+
+    def _end_run(self) -> None:
+        if self._steps_in_flow < len(self._steps):
+            self._flow.append(schema.Run(self._steps_in_flow, len(self._steps)))
+            self._steps_in_flow = len(self._steps)
+
+    def _guard(self, guard: Guard) -> schema.Guard:
+        return schema.Guard(*map(self._integers.register, (guard.left, guard.right)), guard.message)
+
+    def _symbol(self, symbol: Symbol) -> schema.Symbol:
+        if at := self._graph.symbols.get(symbol):
+            return schema.Symbol(at.input, at.axis, at.element, *symbol.bounds)
+        return schema.Symbol(None, None, None, *symbol.bounds, symbol in self._graph.capacities)
+
+    def _lower(self, graph: Graph) -> list[Lowered | _Repeated]:
         groups = fuse(graph, self._profile.storage_buffers)
         stored = {x for node in graph.nodes() for x in node.outputs if is_given(x)}
         stored.update(x for group in groups for x in group.results)
-        generator = Generator(self._profile, {symbol.name: slot for slot, symbol in enumerate(graph.symbols)})
-        lowered = [generator.lower(group, stored) for group in groups]
+        lowered = [
+            _Repeated(node, node.inputs, node.outputs)
+            if (node := group.anchor) and isinstance(node.op, Repeat)
+            else self._generator.lower(group, stored)
+            for group in groups
+        ]
         for state, value in graph.updates.items():
             if owner(unreshaped(value)) is not state:
-                lowered.append(generator.lower_copy(unreshaped(value), state))
+                lowered.append(self._generator.lower_copy(unreshaped(value), state))
         return lowered
 
-    def _serves(self, lowered: Sequence[Lowered]) -> list[tuple[int, ...] | None]:
+    def _serves(self, lowered: Sequence[Lowered | _Repeated]) -> list[tuple[int, ...] | None]:
         """Backward liveness from each output and from the state: what lets a call skip steps."""
         needs: defaultdict[Value, int] = defaultdict(int)
         for position, value in self._outputs.items():
             needs[unreshaped(value)] |= 1 << position
+        needs.update(dict.fromkeys(map(unreshaped, self._graph.measures.values()), _STATE))
         positions: dict[int, tuple[int, ...] | None] = {_STATE: None}
         serves = []
         for step in reversed(lowered):
-            served = 0
+            served = _STATE if isinstance(step, _Repeated) else 0
             for value in step.writes:
                 served |= _STATE if isinstance(owner(value).op, State) else needs[value]
             for value in step.reads:
@@ -115,7 +206,7 @@ class _MethodAssembler:
             serves.append(positions[served])
         return serves[::-1]
 
-    def _step(self, step: Lowered, serves: tuple[int, ...] | None, readers: Counter[Value]) -> schema.Step:
+    def _step(self, step: Lowered, serves: tuple[int, ...] | None) -> schema.Step:
         check_time()
         buffers = [self._buffer(value) for value in step.values]
         routes = []
@@ -128,10 +219,6 @@ class _MethodAssembler:
                 self._memory.release(buffer)
             when = None if route is step.routes[-1][0] else self._integers.register(route.when)
             routes.append(schema.Route(route.name, when, start, len(self._dispatches)))
-        readers.subtract(map(owner, step.reads))
-        for value, buffer in zip(step.values, buffers, strict=True):
-            if readers[owner(value)] == 0:
-                self._memory.release(buffer)
         return schema.Step(step.op, tuple(routes), serves, tuple((d.name, d.reason) for d in step.declined))
 
     def _buffer(self, value: Value) -> int:
@@ -160,11 +247,22 @@ class _MethodAssembler:
         costs = register(launch.flops), register(launch.traffic)
         self._dispatches.append(schema.Dispatch(shader, tuple(buffers), (register(x), register(y)), *costs))
 
-    def _port(self, value: Value, below: int | None = None) -> schema.Port:
-        shape = tuple(map(self._integers.register, value.shape))
-        largest = tuple(map(expr.upper, value.shape))
+    def _port(self, value: Value, pairs_of: DType | None, below: int | None = None) -> schema.Port:
+        sizes = value.shape[:-1] if pairs_of else value.shape
+        shape, largest = tuple(map(self._integers.register, sizes)), tuple(map(expr.upper, sizes))
+        storage = storage_of(pairs_of) if pairs_of else storage_for(value)
         buffer, name = self._buffer(unreshaped(value)), value.op.name if isinstance(value.op, Input) else None
-        return schema.Port(value.dtype, storage_for(value), shape, largest, buffer, below, name)
+        return schema.Port(pairs_of or value.dtype, storage, shape, largest, buffer, below, name)
+
+
+def _symbols_of(graph: Graph) -> list[Symbol]:
+    """Kernels rely on the first never being negative."""
+    symbols = [*graph.symbols, *inner_symbols(graph)]
+    return [Symbol("zero", 0, 0), *symbols] if symbols and symbols[0].low < 0 else symbols
+
+
+def _symbols_in(guard: Guard) -> set[Symbol]:
+    return expr.symbols(guard.left) | expr.symbols(guard.right)
 
 
 def _fold_grid(groups: Size, limit: int) -> tuple[Size, Size]:

@@ -11,6 +11,7 @@ from rushlight.compiler.in_place import is_given
 from rushlight.core import expr
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.time_limit import check_time
+from rushlight.ir.control import Repeat
 from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.matmul import Dequantize
@@ -57,6 +58,7 @@ def fuse(graph: Graph, storage_buffers: int) -> list[Group]:
     for node in nodes:
         stored.update(() if node.op.inlines else node.outputs)
         stored.update(node.inputs[position] for position in node.op.overwrites.values())
+        stored.update(node.inputs if isinstance(node.op, Repeat) else ())
     while True:
         # Cuts that are forced before shared work is stored would mostly be needless, so they go into a copy.
         accesses = _store_shared_work(nodes, stored, _cones(nodes, set(stored), storage_buffers))
@@ -126,7 +128,9 @@ def _through(node: Node, position: int, access: _Access) -> _Access:
     if isinstance(op, Map) or is_reshape(result):
         return access
     if not op.inlines:
-        return _Access(node, (position,), position < FAMILIES[type(op)].rereads)
+        return _Access(
+            node, (position,), not isinstance(op, Repeat) and position < FAMILIES[type(op)].rereads
+        )
     grows = isinstance(op, View | Take) and expr.upper(result.numel) > expr.upper(operand.numel)
     path = (hash((access.path, node, position)),)
     return _Access(access.reader, path, access.repeats or grows)
@@ -157,7 +161,7 @@ def _union(cones: Iterable[_Cone]) -> _Cone:
 
 
 def _operand_cone(node: Node, cones: dict[Value, _Cone]) -> _Cone:
-    unread = node.op.overwrites.values()
+    unread = range(len(node.inputs)) if isinstance(node.op, Repeat) else node.op.overwrites.values()
     return _union(cones[x] for position, x in enumerate(node.inputs) if position not in unread)
 
 
@@ -167,5 +171,7 @@ def _inline_cone(node: Node, cones: dict[Value, _Cone]) -> _Cone:
 
 
 def _other_bindings(node: Node) -> int:
+    if isinstance(node.op, Repeat):  # It is no kernel.
+        return 0
     family = FAMILIES.get(type(node.op))
     return len(node.outputs) + (family.spare_bindings if family else 0)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rushlight.core.time_limit import check_time
+from rushlight.ir.control import Repeat
 from rushlight.ir.graph import Graph, Node, Value, substitute
-from rushlight.ir.leaves import Constant, Input, State
+from rushlight.ir.leaves import Argument, Constant, Input, State
 from rushlight.ir.movement import Copy
 from rushlight.ir.views import unreshaped
 
 
 def is_given(value: Value) -> bool:
-    """Whether a value's buffer is filled before the call."""
-    return isinstance(value.op, Input | Constant | State)
+    """Whether a value's buffer is filled before the call, or before the body that takes it."""
+    return isinstance(value.op, Input | Constant | State | Argument)
 
 
 def owner(value: Value) -> Value:
@@ -30,6 +31,8 @@ def protect_buffers(graph: Graph) -> Graph:
     replacements: dict[Value, Value] = {}
     for node in graph.nodes():
         inputs = list(node.inputs)
+        if isinstance(node.op, Repeat):  # An operand that was folded may be stored as no argument is.
+            inputs = [Copy()(x) if isinstance(x.op, Constant) else x for x in inputs]
         for position in node.op.overwrites.values():
             old = inputs[position]
             if uses[old] > 1 or (is_given(old) and old not in graph.updates):
@@ -48,4 +51,5 @@ def protect_buffers(graph: Graph) -> Graph:
         graph,
         outputs=tuple(map(detached, graph.outputs)),
         updates={state: detached(value, state) for state, value in graph.updates.items()},
+        measures={symbol: detached(value) for symbol, value in graph.measures.items()},
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rushlight.core.dtypes import DType
+from rushlight.ir.control import with_bodies_rewritten
 from rushlight.ir.graph import Graph, Node, merge_equal_nodes
 from rushlight.kernels.registry import choose_routes
 from rushlight.kernels.task import Task
@@ -79,4 +80,6 @@ def optimize(
     ]
     for rewrite in passes:
         graph = rewrite(graph)
-    return graph
+    return with_bodies_rewritten(
+        graph, partial(optimize, profile=profile, half_precision=half_precision, fuse=fuse)
+    )

@@ -32,6 +32,8 @@ class DType(StrEnum):
     BF16 = "bfloat16"
     F32 = "float32"
     F64 = "float64"
+    C64 = "complex64"
+    C128 = "complex128"
 
     @property
     def is_float(self) -> bool:
@@ -42,9 +44,18 @@ class DType(StrEnum):
         return "int" in self.value
 
     @property
+    def is_complex(self) -> bool:
+        return self in _PARTS
+
+    @property
+    def part(self) -> DType:
+        """The type of a complex number's two parts. Any other type is its own."""
+        return _PARTS.get(self, self)
+
+    @property
     def category(self) -> int:
-        """0 for bool, 1 for integers and 2 for floats: the order in which they promote."""
-        return 2 if self.is_float else int(self.is_integer)
+        """0 for bool, 1 for integers, 2 for floats and 3 for complex: the order in which they promote."""
+        return 2 if self.is_float else 3 if self.is_complex else int(self.is_integer)
 
     @property
     def bits(self) -> int:
@@ -59,6 +70,9 @@ class DType(StrEnum):
             bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return bfloat16
         return np.dtype("int8" if self is DType.I4 else self.value)
+
+
+_PARTS = {DType.C64: DType.F32, DType.C128: DType.F64}
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -27,5 +27,19 @@ class PromptTooLongError(InputError):
     """A prompt has more tokens than the context."""
 
 
+class CapacityError(InputError):
+    """A size that depends on data, and has no bound, is beyond the room that was planned for it."""
+
+    def __init__(self, needed: int, room: int) -> None:
+        super().__init__(needed, room)
+        self.needed = needed
+
+    def __str__(self) -> str:
+        return (
+            "a size that depends on data is {}, and the program has room for {}; ".format(*self.args)
+            + "give that size a bound in the model, as in torch._check(size <= 4096)"
+        )
+
+
 class DeviceError(Error):
     """The GPU is absent, lost, closed or out of memory."""

@@ -10,6 +10,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
 from rushlight.formats import vk00, xn01
 from rushlight.formats.flatbuffer import Table, pick, unpack
+from rushlight.formats.jumps import Branch, Jump, Loop, Move, every_call, structured
 from rushlight.formats.ptd import look_up, named_segments, read_segments
 from rushlight.formats.records import Call, Data, References, Tensor, dtype_of
 
@@ -24,6 +25,8 @@ _DTYPES = {
     5: DType.F16,
     6: DType.F32,
     7: DType.F64,
+    9: DType.C64,
+    10: DType.C128,
     11: DType.BOOL,
     15: DType.BF16,
 }
@@ -31,7 +34,7 @@ _BACKENDS: dict[str, Callable[[str, memoryview, Mapping[str, memoryview]], Deleg
     "VulkanBackend": vk00.read_delegate,
     "XnnpackBackend": xn01.read_graph,
 }
-_KERNEL, _DELEGATE, _FREE = 1, 2, 5
+_KERNEL, _DELEGATE, _MOVE, _JUMP, _FREE = range(1, 6)
 _EXTERNAL = 1
 
 # A delegate may be called, and a list passed, any number of times for a few bytes each. So the work is
@@ -50,13 +53,16 @@ class DelegateCall:
     """The inputs, then the outputs."""
 
 
+Instruction: TypeAlias = "Call | DelegateCall | Branch[Instruction] | Loop[Instruction]"
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
     values: list[object]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    calls: list[Call | DelegateCall]
+    calls: list[Instruction]
 
 
 def read_pte(data: memoryview, external: Mapping[str, memoryview]) -> list[Method]:
@@ -89,7 +95,7 @@ def _uses(methods: Sequence[Method]) -> Iterator[tuple[Sequence[object], tuple[i
     """The arguments of each call that tracing will make, with the table of values that they index."""
     for method in methods:
         yield method.values, method.inputs + method.outputs
-        for call in method.calls:
+        for call in every_call(method.calls):
             yield method.values, call.arguments
             if isinstance(call, DelegateCall):
                 delegate = call.delegate
@@ -126,7 +132,7 @@ class _Reader:
         name = table.string(0)
         operators = [f"{op.string(0)}.{op.string(1)}" for op in table.tables(6)]
         delegates = [self._delegate(f"{name} delegate {i}", entry) for i, entry in enumerate(table.tables(7))]
-        calls: list[Call | DelegateCall] = []
+        calls: list[Call | DelegateCall | Move | Jump | None] = []
         for instruction in (entry for chain in table.tables(5) for entry in chain.tables(2)):
             kind, body = instruction.union(0)
             if kind == _KERNEL:
@@ -135,12 +141,14 @@ class _Reader:
                 calls.append(
                     DelegateCall(pick(delegates, body.scalar(0, "i"), "delegate"), body.scalars(1, "i"))
                 )
-            elif kind != _FREE:
-                raise UnsupportedError(
-                    "it uses control flow (torch.cond, map or while), which is not supported"
-                )
+            elif kind in (_MOVE, _JUMP):
+                calls.append((Move if kind == _MOVE else Jump)(body.scalar(0, "i"), body.scalar(1, "i")))
+            elif kind == _FREE:
+                calls.append(None)
+            else:
+                raise FormatError(f"it is damaged or too new: it has an instruction of kind {kind}")
         values = [self._value(*entry.union(0)) for entry in table.tables(2)]
-        return Method(name, values, table.scalars(3, "i"), table.scalars(4, "i"), calls)
+        return Method(name, values, table.scalars(3, "i"), table.scalars(4, "i"), structured(calls, values))
 
     def _delegate(self, name: str, table: Table) -> Delegate:
         if (backend := table.string(0)) not in _BACKENDS:

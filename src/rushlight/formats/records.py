@@ -77,5 +77,5 @@ class Call:
 
 def dtype_of(code: int, table: dict[int, DType]) -> DType:
     if code not in table:
-        raise UnsupportedError(f"a tensor has the element type {code}, such as a complex or 8-bit float one")
+        raise UnsupportedError(f"a tensor has the element type {code}, such as an 8-bit float")
     return table[code]

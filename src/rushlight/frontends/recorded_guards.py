@@ -65,7 +65,10 @@ def record_guards(graph: Graph, positions: Sequence[int]) -> dict[str, str]:
                     yield [spell(size), given, f"{what} is {{right}}, but must be {{left}}"]
                     yield [given, spell(size), f"{what} is {{left}}, but must be {{right}}"]
 
-    guards = [*of_shapes(), *([spell(g.left), spell(g.right), g.message] for g in graph.guards)]
+    of_inputs = [
+        g for g in graph.guards if expr.symbols(g.left) | expr.symbols(g.right) <= graph.symbols.keys()
+    ]
+    guards = [*of_shapes(), *([spell(g.left), spell(g.right), g.message] for g in of_inputs)]
     return {METHOD: json.dumps({"version": VERSION, "guards": guards})} if guards else {}
 
 

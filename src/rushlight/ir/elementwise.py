@@ -11,8 +11,8 @@ import numpy as np
 from rushlight.core.dtypes import Array, DType, promote
 from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Expr
-from rushlight.ir.graph import Live, Operand, Primitive, Type, Value
-from rushlight.ir.leaves import as_number, full, is_empty
+from rushlight.ir.graph import Live, Operand, Primitive, Type, Value, refuse_complex
+from rushlight.ir.leaves import Complex, as_number, full, is_empty
 from rushlight.ir.scalar_ops import ROUNDINGS, SCALAR_OPS, Typing
 from rushlight.ir.tracing import require_le
 from rushlight.ir.views import View, broadcast_shapes, broadcast_to
@@ -64,6 +64,9 @@ def cast(x: Operand, dtype: DType) -> Value:
         return full((), x, dtype)
     if x.dtype is dtype:
         return x
+    if x.dtype.is_complex and dtype.is_complex:
+        return Complex(dtype)(cast(x.inputs[0], dtype.part))
+    refuse_complex(dtype)
     if (number := as_number(x)) is not None:
         return full(x.shape, number, dtype)
     return _map("cast", dtype, [x if dtype.is_float else rounded(x)])
@@ -87,6 +90,7 @@ def apply(name: str, *operands: Operand) -> Value:
     """A scalar op from the table, on promoted and broadcast operands."""
     typing = SCALAR_OPS[name].typing
     dtype = result_type(*operands)
+    refuse_complex(dtype)
     if typing is Typing.FLOAT and not dtype.is_float:
         dtype = DType.F32
     if dtype.category not in SCALAR_OPS[name].categories:

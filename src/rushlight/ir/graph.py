@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from rushlight.core.dtypes import Array, DType
+from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Shape, Size, Symbol, product
 from rushlight.core.time_limit import check_time
 
@@ -54,11 +55,17 @@ class Node:
 
     def __init__(self, op: Primitive, inputs: Sequence[Value]) -> None:
         check_time()
+        refuse_complex(*(x.dtype for x in inputs))
         self.op = op
         self.inputs = tuple(inputs)
         inferred = op.infer(*inputs)
         types = inferred if isinstance(inferred, list) else [inferred]
         self.outputs = tuple(Value(self, *type_) for type_ in types)
+
+
+def refuse_complex(*dtypes: DType) -> None:
+    if DType.C64 in dtypes or DType.C128 in dtypes:
+        raise UnsupportedError("this is not supported for complex tensors; use their .real and .imag")
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -146,10 +153,17 @@ class Graph:
     symbols: Mapping[Symbol, Source] = field(default_factory=dict)
     guards: tuple[Guard, ...] = ()
     literals: Mapping[int, object] = field(default_factory=dict)
+    measures: Mapping[Symbol, Value] = field(default_factory=dict)
+    """The sizes that depend on data, in the order in which the host reads them, each from a 0-d int32."""
+    capacities: frozenset[Symbol] = frozenset()
+    """Those of them, in bodies too, whose upper bound is only the room that was planned."""
+    complex_outputs: Mapping[int, DType] = field(default_factory=dict)
+    """The `outputs` whose last axis is a complex number's two parts, by position."""
 
     @property
     def roots(self) -> list[Value]:
-        return [*self.outputs, *self.updates.values()]
+        """Measures come first, so that in `nodes` each precedes all that was built on its symbol."""
+        return [*self.measures.values(), *self.outputs, *self.updates.values()]
 
     def nodes(self) -> Iterator[Node]:
         """Operands first. Every pass walks these, so the time limit reaches them all."""
@@ -230,4 +244,5 @@ def _rebuild(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
         inputs=tuple(rebuilt[value] for value in graph.inputs),
         outputs=tuple(rebuilt[resolve(value)] for value in graph.outputs),
         updates={rebuilt[resolve(state)]: rebuilt[resolve(value)] for state, value in graph.updates.items()},
+        measures={symbol: rebuilt[resolve(value)] for symbol, value in graph.measures.items()},
     )

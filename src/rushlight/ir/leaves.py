@@ -12,7 +12,7 @@ from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType, unpack_int4
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Expr, Shape, Size
-from rushlight.ir.graph import Live, Number, Primitive, Type, Value
+from rushlight.ir.graph import Live, Number, Primitive, Type, Value, refuse_complex
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,36 @@ class Input(Primitive):
     shape: Shape
     dtype: DType
     name: str | None = field(default=None, repr=False)
+    pairs_of: DType | None = field(default=None, repr=False)
+    """The complex type that the caller passes, if its last axis is the two parts of one."""
 
     def infer(self, *inputs: Value) -> Type:
         return Type(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Argument(Primitive):
+    """An input of a branch's or a loop's body. It lies in the buffer of the operand that it stands for."""
+
+    shape: Shape
+    dtype: DType
+    identity: object = field(default_factory=object, repr=False)
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Complex(Primitive):
+    """The complex tensor whose real and imaginary parts are its operand's last axis.
+
+    Every complex value is one, and no node takes one: lowerings work on the parts. So no graph holds it.
+    """
+
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(inputs[0].shape[:-1], self.dtype)
 
 
 @dataclass(frozen=True)
@@ -44,6 +71,15 @@ class Constant(Primitive):
     def infer(self, *inputs: Value) -> Type:
         return Type(self.shape, self.dtype)
 
+    def __call__(self, *inputs: Value) -> Value:
+        if not self.dtype.is_complex:
+            return super().__call__()
+
+        def read() -> Array:
+            return np.ascontiguousarray(self.read()).reshape(-1).view(self.dtype.part.numpy)
+
+        return Complex(self.dtype)(Constant(f"{self} as pairs", (*self.shape, 2), self.dtype.part, read)())
+
     def array(self) -> Array:
         return (unpack_int4(self.read()) if self.dtype is DType.I4 else self.read()).reshape(self.shape)
 
@@ -61,6 +97,8 @@ class State(Primitive):
     initial: Callable[[], Array] | None = field(default=None, compare=False, repr=False)
 
     def infer(self, *inputs: Value) -> Type:
+        if self.dtype.is_complex:
+            raise UnsupportedError(f"{self.name} is complex and changes; keep it as view_as_real gives it")
         return Type(self.shape, self.dtype)
 
 
@@ -105,6 +143,7 @@ def full(shape: Sequence[Size], value: Number | Expr, dtype: DType) -> Value:
 
     An int64 may be beyond the device's range here. It is refused only if a kernel comes to need it.
     """
+    refuse_complex(dtype)
     if not isinstance(value, Expr):
         if dtype.is_integer and not -(2**63) <= value < 2**63:
             raise UnsupportedError(f"the constant {value} does not fit {dtype}")
@@ -121,11 +160,20 @@ def constant(array: Array, key: str | None = None) -> Value:
     """An array as a constant, named by its content unless it is given a key."""
     dtype = DType(array.dtype.name)
     if array.size == 0:
-        return full(array.shape, 0, dtype)
-    if array.size == 1:
+        return (
+            Complex(dtype)(full((*array.shape, 2), 0, dtype.part))
+            if dtype.is_complex
+            else full(array.shape, 0, dtype)
+        )
+    if array.size == 1 and not dtype.is_complex:
         return full(array.shape, array.item(), dtype)
     key = key or hashlib.sha256(array.tobytes()).hexdigest()
     return Constant(key, array.shape, dtype, lambda: array)()
+
+
+def as_pairs(x: Value) -> Value:
+    """A complex tensor's parts on a last axis. Any other tensor is left as it is."""
+    return x.inputs[0] if x.dtype.is_complex else x
 
 
 def as_number(value: Value) -> Number | None:

@@ -25,7 +25,7 @@ def random_bits(shape: Sequence[Size]) -> Value:
     trace = current_trace()
     trace.draws += 1
     trace.own_updates[trace.stored_key] = derived_key(trace.stored_key, 0, 0)
-    return reshape(_hashed(trace.key, iota(product(shape)), trace.draws), shape)
+    return reshape(_hashed(trace.frame.key, iota(product(shape)), trace.draws), shape)
 
 
 def derived_key(key: Value, purpose: int, count: Operand) -> Value:

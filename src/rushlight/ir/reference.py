@@ -33,11 +33,22 @@ def interpret(graph: Graph, inputs: Sequence[Array], state: dict[str, Array] | N
         if isinstance(op := node.op, State):
             start = op.initial().reshape(op.shape) if op.initial else np.zeros(op.shape, op.dtype.numpy)
             known[node.outputs[0]] = state.get(op.name, start)
-    results = evaluate(graph.roots, known, live)
+    results, _ = evaluate_graph(graph, known, live)
     for leaf, array in zip(graph.updates, results[len(graph.outputs) :], strict=True):
         assert isinstance(leaf.op, State)
         state[leaf.op.name] = array
     return results[: len(graph.outputs)]
+
+
+def evaluate_graph(graph: Graph, known: Mapping[Value, Array], live: Live) -> tuple[list[Array], Live]:
+    """The outputs and then the updates, and a `live` that also knows the sizes which the graph measures."""
+    for symbol, value in graph.measures.items():
+        live = knowing(live, {symbol.name: int(evaluate([value], known, live)[0])})
+    return evaluate([*graph.outputs, *graph.updates.values()], known, live), live
+
+
+def knowing(live: Live, values: Mapping[str, int]) -> Live:
+    return lambda size: live(expr.substitute(size, values))
 
 
 def computed(value: Value) -> Array:

@@ -9,16 +9,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import Error, ShapeError, UnsupportedError
 from rushlight.core.expr import Size, Symbol
 from rushlight.ir.graph import Graph, Guard, Source, Value
-from rushlight.ir.leaves import Constant, Fill, Input, State
+from rushlight.ir.leaves import Complex, Constant, Fill, Input, State, as_pairs
 
 LARGEST_HOST_INTEGER = 1 << 30
-SIZE_FROM_DATA = "a size or position depends on a computed tensor; pass it as an integer input instead"
+FIRST_CAPACITY = 256
 
 # An early restart is cheap, but hundreds are not. After this many, a trace finds all that it can first.
 _PROMPT_RESTARTS = 8
@@ -30,6 +31,24 @@ class _Unified(BaseException):
     """Restarts a trace. It is no `Exception`, so that a front end's error handling lets it pass."""
 
 
+@dataclass
+class Frame:
+    """What holds for a method as a whole, or only while the body of one of its branches or loops runs."""
+
+    key: Value
+    """The one from which random ops draw."""
+    guards: dict[Guard, None] = field(default_factory=dict)
+    assertions: Value | None = None
+    """A 0-d bool whose computation makes the model's assertions about data, if it has any."""
+    measures: dict[Symbol, Value] = field(default_factory=dict)
+    numbers: dict[Value, tuple[int, int | None]] = field(default_factory=dict)
+    """The bounds of integers that the model reads from tensors."""
+    sizes: dict[Value, Size] = field(default_factory=dict)
+    """The integers that are known as sizes by now."""
+    counts: dict[Value, Size] = field(default_factory=dict)
+    """Of masks' true elements."""
+
+
 class Trace:
     """A graph under construction."""
 
@@ -39,13 +58,14 @@ class Trace:
         self._solved = solved
         self._inputs: list[Value] = []
         self._sources: dict[Symbol, Source] = {}
-        self._guards: dict[Guard, None] = {}
-        self.assertions: Value | None = None
-        """A 0-d bool whose computation makes the model's assertions about data, if it has any."""
+        self._inner: set[Symbol] = set()
+        self._capacities: set[Symbol] = set()
+        self.capacity = FIRST_CAPACITY
+        """The room to plan for a size that depends on data and has no bound."""
         self.own_updates: dict[Value, Value] = {}
         """Changes to state that is ours and not the model's."""
-        self.stored_key = self.key = random_key(seed)()
-        """`key` is the one from which random ops draw."""
+        self.stored_key = random_key(seed)()
+        self.frame = Frame(self.stored_key)
         self.draws = 0
 
     def input(self, shape: Sequence[Size], dtype: DType, name: str | None = None) -> Value:
@@ -55,23 +75,45 @@ class Trace:
         for axis, size in enumerate(sizes):
             if symbol := expr.as_symbol(size):
                 self._sources.setdefault(symbol, Source(position, axis=axis))
+        if dtype.is_complex:
+            self._inputs.append(Input(position, (*sizes, 2), dtype.part, name, pairs_of=dtype)())
+            return Complex(dtype)(self._inputs[-1])
         self._inputs.append(Input(position, sizes, dtype, name)())
         return self._inputs[-1]
 
     def element(self, value: Value, position: int) -> Size:
         """An integer that the host reads from an input, such as a position in a cache."""
         if not isinstance(value.op, Input) or value.dtype.is_float:
-            raise UnsupportedError(SIZE_FROM_DATA)
+            raise UnsupportedError(f"{value} is no integer input, so it cannot give a position")
         self.guard(position + 1, value.numel, f"input {value.op.position} is too short")
         symbol, source = element_symbol(value.op.position, position)
         self._sources[symbol] = source
         return expr.symbol(symbol.name, *symbol.bounds)
 
+    def new_symbol(self, kind: str, low: int, high: int) -> Symbol:
+        """One that gets its value during a call."""
+        symbol = Symbol(f"{kind}{len(self._inner)}", low, high)
+        self._inner.add(symbol)
+        return symbol
+
+    def measure(self, value: Value, low: int, high: int | None) -> Size:
+        """An integer that the host reads from the device. One beyond the bounds fails the call."""
+        symbol = self.new_symbol("read", low, max(self.capacity, low + 1) if high is None else high)
+        if symbol.low != symbol.high:
+            self.frame.measures[symbol] = value
+        if high is None:
+            self._capacities.add(symbol)
+        return expr.symbol(symbol.name, *symbol.bounds)
+
+    def depends_on_data(self, size: Size) -> bool:
+        """Or on a loop's round. Either way it is not known when a call begins."""
+        return not self._inner.isdisjoint(expr.symbols(size))
+
     def guard(self, left: Size, right: Size, message: str) -> None:
         if expr.provably_le(right + 1, left):
             raise ShapeError(message.replace("{left}", str(left)).replace("{right}", str(right)))
         if not expr.provably_le(left, right):
-            self._guards[Guard(left, right, message)] = None
+            self.frame.guards[Guard(left, right, message)] = None
 
     def unify(self, a: Size, b: Size) -> None:
         """Have the next trace replace an axis by the size that it must equal, if `a == b` implies one."""
@@ -80,6 +122,8 @@ class Trace:
             if a in _BROADCASTING or b in _BROADCASTING:
                 raise _Unified
         difference = a - b
+        if self.depends_on_data(difference):
+            return
         factors = dict(expr.terms(difference))
         sources = {s: self._sources[s] for s in expr.symbols(difference) if s in self._sources}
         axes = {(at.input, at.axis): symbol for symbol, at in sources.items() if at.axis is not None}
@@ -111,12 +155,20 @@ class Trace:
                     "give that axis a Dim of its own"
                 )
         # Guards with a message of their own come first, since a full cache also makes sizes disagree.
-        guards = sorted(self._guards, key=lambda guard: _MISMATCH in guard.message)
+        guards = sorted(self.frame.guards, key=lambda guard: _MISMATCH in guard.message)
         updates = {**(updates or {}), **self.own_updates}
-        if self.assertions is not None:  # As state, it is computed whichever outputs a call asks for.
-            updates[State("the model's assertions", (), DType.BOOL)()] = self.assertions
+        if self.frame.assertions is not None:  # As state, it is computed whichever outputs a call asks for.
+            updates[State("the model's assertions", (), DType.BOOL)()] = self.frame.assertions
         graph = Graph(
-            tuple(self._inputs), tuple(outputs), updates, self._sources, tuple(guards), literals or {}
+            tuple(self._inputs),
+            tuple(map(as_pairs, outputs)),
+            updates,
+            self._sources,
+            tuple(guards),
+            literals or {},
+            self.frame.measures,
+            frozenset(self._capacities),
+            {position: x.dtype for position, x in enumerate(outputs) if x.dtype.is_complex},
         )
         if any(
             node.outputs[0].dtype is DType.F64 and not isinstance(node.op, Constant | Fill)
@@ -174,7 +226,7 @@ def host_element(value: Value, position: int) -> Size:
 
 def require_true(condition: Value) -> None:
     """Have the device fail a call in which a 0-d bool is false."""
-    current, asserted = _current.get(), Value.apply("asserted", condition)
+    current, asserted = _current.get().frame, Value.apply("asserted", condition)
     current.assertions = asserted if current.assertions is None else current.assertions & asserted
 
 

@@ -12,7 +12,7 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Shape, Size
 from rushlight.ir.graph import Live, Primitive, Type, Value
-from rushlight.ir.leaves import Fill, full
+from rushlight.ir.leaves import Complex, Fill, full
 from rushlight.ir.tracing import require_equal, require_le
 
 
@@ -71,6 +71,8 @@ def unreshaped(x: Value) -> Value:
 def strided(base: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size = 0) -> Value:
     """A view of `base`'s elements in row-major order. The caller keeps it within bounds."""
     shape = tuple(shape)
+    if isinstance(base.op, Complex):
+        return base.op(strided(base.inputs[0], (*shape, 2), (*(2 * s for s in strides), 1), 2 * offset))
     if isinstance(base.op, Fill):
         return Fill(base.op.value, shape, base.dtype)()
     if 0 in shape:
@@ -91,6 +93,8 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
         raise ShapeError(f"cannot reshape {x} to {list(shape)}")
     if expr.product(shape) != x.numel:
         require_equal(*_cancel(x.shape, shape), f"the sizes of {x} and its reshape to {list(shape)}")
+    if isinstance(x.op, Complex):
+        return x.op(reshape(x.inputs[0], (*shape, 2)))
     base, view = layout(x)
     strides = _reshaped_strides(view, shape)
     if strides is None:
@@ -102,6 +106,8 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
     order = [axis_of(x, axis) for axis in axes]
     if sorted(order) != list(range(x.rank)):
         raise ShapeError(f"{list(axes)} is not an order of the axes of {x}")
+    if isinstance(x.op, Complex):
+        return x.op(permute(x.inputs[0], [*order, x.rank]))
     base, view = layout(x)
     return strided(base, [view.shape[a] for a in order], [view.strides[a] for a in order], view.offset)
 

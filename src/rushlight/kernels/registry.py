@@ -9,6 +9,7 @@ from rushlight.core import expr
 from rushlight.ir.attention import AppendHeads, Attention
 from rushlight.ir.attention_gradients import AttentionGradient, LogTotals
 from rushlight.ir.experts import GroupedLinear, RouteTokens
+from rushlight.ir.fourier import Butterflies
 from rushlight.ir.gradients import After
 from rushlight.ir.graph import Primitive
 from rushlight.ir.linalg import Eliminate, Substitute
@@ -26,6 +27,7 @@ from rushlight.kernels.attention.append import append_routes
 from rushlight.kernels.attention_gradients import attention_gradient_routes
 from rushlight.kernels.copy import copy_routes, write_routes
 from rushlight.kernels.experts import routing_routes
+from rushlight.kernels.fourier import butterfly_routes
 from rushlight.kernels.in_place import in_place_routes
 from rushlight.kernels.linalg import eliminate_routes, substitute_routes
 from rushlight.kernels.matmul import matmul_routes
@@ -55,6 +57,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Scan: Family(scan_routes, spare_bindings=1),
     Sort: Family(sort_routes, rereads=1, spare_bindings=2),
     Scatter: Family(scatter_routes, spare_bindings=2),
+    Butterflies: Family(butterfly_routes),
     Eliminate: Family(eliminate_routes),
     Substitute: Family(substitute_routes, rereads=1),
     Sample: Family(sample_routes, spare_bindings=2),

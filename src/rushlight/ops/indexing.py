@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import ShapeError, UnsupportedError
+from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Shape, Size
 from rushlight.ir import Value
 from rushlight.ir.leaves import is_empty
 from rushlight.ir.movement import as_indices, join_coordinates
 from rushlight.ops.registry import lowers
+from rushlight.ops.selection import coordinates_of, true_places
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,8 @@ class Selection:
 
 
 def select(x: Value, indices: Sequence[Value | None]) -> Selection:
+    indices = _without_masks(x, indices)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(map(is_mask, given.values())):
-        raise UnsupportedError(
-            "indexing by a mask gives a shape that depends on data; use torch.where or masked_fill instead"
-        )
     if not given or len(indices) > x.rank:
         raise ShapeError(f"cannot index {x} with {list(indices)}")
     first, stop = min(given), max(given) + 1
@@ -58,6 +56,21 @@ def select(x: Value, indices: Sequence[Value | None]) -> Selection:
 
 def is_mask(index: Value) -> bool:
     return index.dtype in (DType.BOOL, DType.U8)
+
+
+def _without_masks(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    """A mask stands for the coordinates of its true elements, on as many axes as it has."""
+    plain: list[Value | None] = []
+    for index in indices:
+        if index is None or not is_mask(index):
+            plain.append(index)
+            continue
+        if not 0 < index.rank <= x.rank - len(plain):
+            raise ShapeError(f"cannot index {x} with the mask {index}")
+        for size, indexed in zip(index.shape, x.shape[len(plain) :], strict=False):
+            ir.require_equal(size, indexed, "the sizes of a mask and of what it indexes")
+        plain += coordinates_of(true_places(index), index.shape)
+    return plain
 
 
 def _wrapped(index: Value, size: Size) -> Value:

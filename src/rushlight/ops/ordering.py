@@ -5,9 +5,9 @@ from __future__ import annotations
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
-from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Operand, Value
+from rushlight.ir.measuring import as_size, read_number
 from rushlight.ops.registry import lowers
 
 
@@ -83,7 +83,7 @@ def bucketize(x: Operand, boundaries: Value, _as_int32: bool = False, right: boo
 def repeat_interleave(counts: Value, total: Size | None = None) -> Value:
     """Each position in `counts`, as many times as its count says."""
     if total is None:
-        raise UnsupportedError("its shape depends on data; pass output_size")
+        total = as_size(read_number(ir.reduce("sum", counts, [0]), 0, None))
     ends = ir.scan("add", ir.checked_index(counts, total + 1), 0)
     # An index among one fails the call unless it is 0, that is, unless the counts add up to the total.
     excess = ir.checked_index(ir.reduce("sum", counts, [0]) - total, 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import Error, UnsupportedError
 from rushlight.core.expr import Expr
 from rushlight.ir import Operand, Value, cast
-from rushlight.ir.tracing import SIZE_FROM_DATA
+from rushlight.ir.measuring import as_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,9 +67,10 @@ def _coerced(argument: Any, annotation: str) -> Any:
     """A damaged file can pass anything, and Python would multiply a string or a list as if it were a size."""
     if isinstance(argument, str) and not annotation.startswith(("str", "object")):
         raise TypeError(f"{argument!r} is text")
-    items = argument if isinstance(argument, list | tuple) else [argument]
-    if "Size" in annotation and any(isinstance(x, Value) and x.dtype.is_integer for x in items):
-        raise UnsupportedError(SIZE_FROM_DATA)
+    if "Size" in annotation:
+        argument = (
+            list(map(_measured, argument)) if isinstance(argument, list | tuple) else _measured(argument)
+        )
     if isinstance(argument, list | tuple):
         kinds = next((kinds for name, kinds in _LIST_ITEMS.items() if name in annotation), None)
         argument = list(map(whole_if_possible, argument)) if kinds is _INTEGER else argument
@@ -83,7 +84,13 @@ def _coerced(argument: Any, annotation: str) -> Any:
     return kind(argument)
 
 
+def _measured(x: Any) -> Any:
+    return as_size(x) if isinstance(x, Value) and x.dtype.is_integer and not x.rank else x
+
+
 LOWERINGS: dict[str, Lowering] = {}
+COMPLEX_FORMS: dict[str, Callable[..., Value]] = {}
+"""What takes a lowering's place where an argument or the result is complex."""
 
 
 def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Function]:
@@ -107,11 +114,21 @@ def lowers(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], F
 def lower(name: str, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -> list[Any]:
     """Apply an op's lowering. Whatever goes wrong is reported under the op's name."""
     try:
+        if name in COMPLEX_FORMS and any(map(is_complex, [*arguments, *dtypes])):
+            return replace(LOWERINGS[name], function=COMPLEX_FORMS[name], takes_dtype=False)(
+                arguments, dtypes
+            )
         return LOWERINGS[name](arguments, dtypes)
     except Error as error:
         raise type(error)(f"{name}: {error}") from None
     except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, AssertionError) as error:
         raise UnsupportedError(f"{name} cannot take the arguments {str(arguments)[:200]}") from error
+
+
+def is_complex(x: object) -> bool:
+    """Of a number, a tensor or a type."""
+    dtype = x.dtype if isinstance(x, Value) else x
+    return isinstance(x, complex) or (isinstance(dtype, DType) and dtype.is_complex)
 
 
 def require_lowerings(names: Iterable[str]) -> None:

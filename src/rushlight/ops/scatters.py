@@ -178,7 +178,12 @@ def _dealt(source: Value, mask: Value, axis: int) -> Value:
         return ir.full((), 0, source.dtype)
     flat = ir.reshape(ir.cast(mask, DType.I32), [mask.numel])
     turns = ir.reshape(ir.apply("maximum", ir.scan("add", flat, 0) - 1, 0), mask.shape)
-    return ir.take(source, turns, axis)
+    if expr.bounds(source.shape[axis])[0] > 0:
+        return ir.take(source, turns, axis)
+    # It may have no element at all, so the false ones are handed a spare.
+    spare = ir.full((*source.shape[:axis], 1, *source.shape[axis + 1 :]), 0, source.dtype)
+    turns = ir.where(mask, turns + 1, 0)
+    return ir.take(ir.concat([spare, source], axis), turns, axis)
 
 
 def _corner(source: Operand, indices: Value, dtype: DType) -> Value:

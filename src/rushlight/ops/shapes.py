@@ -38,6 +38,12 @@ def identity(x: Value, *_: object) -> Value:
     return x
 
 
+@lowers("aten._neg_view_copy")
+def negated(x: Value) -> Value:
+    """PyTorch leaves it behind where it takes the imaginary part of a conjugate."""
+    return -x
+
+
 @lowers("aten.view_copy", "executorch_prim.et_view")
 def view(x: Value, size: Sequence[Size]) -> Value:
     return ir.reshape(x, size)

@@ -2,7 +2,7 @@
 
 An integer is a `Size`, and a truth value is one that is 0 or 1. A float that depends on sizes is a 0-d
 tensor, which is turned back into a ratio of sizes where it is rounded. So is any number that is read from a
-computed tensor: it can be an operand, but no size.
+computed tensor, until something needs it as a size.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from rushlight.core.expr import Expr, Size
 from rushlight.ir import Constant, Operand, Value
 from rushlight.ir.elementwise import Map, is_map
 from rushlight.ir.leaves import Fill, Input
-from rushlight.ir.tracing import SIZE_FROM_DATA, require_true
+from rushlight.ir.measuring import as_size, read_number
+from rushlight.ir.tracing import require_true
 from rushlight.ir.views import layout
 from rushlight.ops.registry import lowers, whole_if_possible
 
@@ -43,7 +44,7 @@ def item(x: Value) -> Operand:
     if x.dtype.is_float:
         return ir.widen(ir.reshape(x, ()))
     base, view = layout(x)
-    on_device = ir.cast(ir.reshape(x, ()), DType.I64)
+    on_device = read_number(ir.cast(ir.reshape(x, ()), DType.I64))
     if not isinstance(view.offset, int):
         return on_device
     if isinstance(base.op, Fill):
@@ -140,6 +141,8 @@ def ceil(a: Operand) -> Size:
 def trunc(a: Operand) -> Size:
     if isinstance(a, int | Expr):
         return a
+    if isinstance(a, Value) and a.dtype.is_integer:
+        return as_size(a)
     return expr.maximum(floor(a), 0) + expr.minimum(ceil(a), 0)
 
 
@@ -204,7 +207,12 @@ def assert_true(condition: Operand, message: str = "") -> list[Value]:
 
 
 @lowers("aten.sym_constrain_range")
-def constrain_range(size: Size, low: int | None = None, high: int | None = None) -> list[Value]:
+def constrain_range(size: Operand, low: int | None = None, high: int | None = None) -> list[Value]:
+    if isinstance(size, Value):
+        return assert_true(
+            sym_min(1 if low is None else le(low, size), 1 if high is None else le(size, high))
+        )
+    assert not isinstance(size, float)
     if low is not None:
         ir.require_le(low, size, "the model needs a number of at least {left}, but it is {right}")
     if high is not None:
@@ -213,7 +221,7 @@ def constrain_range(size: Size, low: int | None = None, high: int | None = None)
 
 
 @lowers("aten.sym_constrain_range_for_size")
-def constrain_size(size: Size, low: int | None = None, high: int | None = None) -> list[Value]:
+def constrain_size(size: Operand, low: int | None = None, high: int | None = None) -> list[Value]:
     return constrain_range(size, low or 0, high)
 
 
@@ -226,12 +234,14 @@ def _ratio(x: Operand) -> tuple[Size, Size]:
             return x.as_integer_ratio()
     elif isinstance(x.op, Fill):
         return _ratio(x.op.value)
+    elif x.dtype.is_integer:
+        return as_size(x), 1
+    elif is_map(x, "cast") and x.inputs[0].dtype.is_integer:
+        return _ratio(x.inputs[0])
     elif isinstance(x.op, Map) and x.op.name in ("add", "sub", "mul", "div"):
         (a, b), (c, d) = map(_ratio, x.inputs)
         numerators = {"add": a * d + c * b, "sub": a * d - c * b, "mul": a * c, "div": a * d}
         return numerators[x.op.name], b * (c if x.op.name == "div" else d)
-    elif x.dtype.is_integer:
-        raise UnsupportedError(SIZE_FROM_DATA)
     raise UnsupportedError(
         "a size is rounded from a float that is no simple ratio of sizes; compute it with integers instead"
     )

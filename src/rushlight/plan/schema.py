@@ -96,13 +96,18 @@ class Step:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A number in `low..high`: the size of an input's `axis`, or else its `element` in row-major order."""
+    """A number in `low..high`: the size of an input's `axis`, or else its `element` in row-major order.
 
-    input: int
+    One with no input starts at `low`, and the method's flow changes it.
+    """
+
+    input: int | None
     axis: int | None
     element: int | None
     low: int
     high: int
+    is_capacity: bool = False
+    """Whether `high` is only the room that was planned, and no bound of the model's."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,42 @@ class Guard:
     left: Register
     right: Register
     message: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """Start the steps from `start` up to `stop`."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Read:
+    """Wait for the device, and give a symbol the int32 with which a buffer begins."""
+
+    symbol: int
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Go on at a later command, `unless` a register is positive."""
+
+    unless: Register
+    to: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """If `when` is positive, add 1 to the symbol `counter` and go `back`. Otherwise set it to 0."""
+
+    when: Register
+    back: int
+    counter: int
+
+
+Command: TypeAlias = Run | Read | Guard | Skip | Loop
 
 
 @dataclass(frozen=True)
@@ -147,6 +188,8 @@ class Method:
     steps: tuple[Step, ...]
     fault: int | None
     """The fault buffer, if any kernel of this method can raise one."""
+    flow: tuple[Command, ...] = ()
+    """What a call does, if that is not simply every step once. Registers follow each change of a symbol."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +202,13 @@ class Plan:
     """The message for each word of a fault buffer."""
     random_key: int | None = None
     """The state buffer whose first two words decide all random numbers, if any are drawn."""
+
+    @property
+    def format_version(self) -> int:
+        """The earliest bundle format that can hold it."""
+        ports = [p for m in self.methods.values() for p in (*m.inputs, *m.outputs) if isinstance(p, Port)]
+        has_flow = any(method.flow for method in self.methods.values())
+        return 2 if has_flow or any(port.dtype.is_complex for port in ports) else 1
 
     @property
     def nbytes(self) -> int:

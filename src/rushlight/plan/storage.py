@@ -26,6 +26,8 @@ class Storage(StrEnum):
     I8 = "int8"
     U8 = "uint8"
     I4 = "int4"
+    C64 = "complex64"
+    """Only for a method's inputs and outputs. Kernels see pairs of f32."""
 
     @property
     def bits(self) -> int:
@@ -38,6 +40,8 @@ class Storage(StrEnum):
 
 def storage_of(dtype: DType, *, constant: bool = False) -> Storage:
     """Kernels write only words and halves, so only constants are stored more tightly."""
+    if dtype.is_complex:
+        return Storage.C64
     if dtype is DType.F16 or (constant and dtype.value in list(Storage)):
         return Storage(dtype.value)
     return Storage.F32 if dtype.is_float else Storage.I32

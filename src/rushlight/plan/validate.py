@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sized
 
 from rushlight.core.errors import FormatError
 from rushlight.plan.integers import OPERATIONS
-from rushlight.plan.schema import Dispatch, Method, Plan, Port, Role
+from rushlight.plan.schema import Dispatch, Guard, Loop, Method, Plan, Port, Read, Role, Run, Skip
 from rushlight.plan.storage import ALIGNMENT, Storage
 
 _LARGEST_RANK = 32
@@ -28,6 +28,7 @@ def validate(plan: Plan) -> None:
         _check_program(method)
         _check_ports(plan, method)
         _check_routes(method)
+        _check_flow(plan, method)
         for dispatch in method.dispatches:
             _check_dispatch(plan, dispatch)
 
@@ -77,6 +78,8 @@ def _check_ports(plan: Plan, method: Method) -> None:
         buffer = plan.buffers[method.fault]
         _check(buffer.role is Role.FAULT and buffer.size >= 4 * len(plan.faults), "the fault buffer is wrong")
     for symbol in method.symbols:
+        if symbol.input is None:
+            continue
         _check_within([symbol.input], method.inputs, "an input")
         _check_within([symbol.axis], method.inputs[symbol.input].shape, "an axis")
         _check((symbol.axis is None) != (symbol.element is None), "a symbol has no single source")
@@ -95,6 +98,27 @@ def _check_routes(method: Method) -> None:
             _check(route.start == position, f"the route {route.name} overlaps another or leaves a gap")
             position = route.stop
     _check(position == len(method.dispatches), "a dispatch belongs to no route")
+
+
+def _check_flow(plan: Plan, method: Method) -> None:
+    """Only a `Loop` goes back, and executors count those, so every call ends."""
+    registers = range(len(method.symbols) + len(method.program))
+    for position, command in enumerate(method.flow):
+        match command:
+            case Run(start, stop):
+                _check(0 <= start < stop <= len(method.steps), "it runs steps that it lacks")
+            case Read(symbol, buffer):
+                _check_within([symbol], method.symbols, "a symbol")
+                _check_within([buffer], plan.buffers, "a buffer")
+            case Guard(left, right):
+                _check_within([left, right], registers, "a register")
+            case Skip(unless, to):
+                _check_within([unless], registers, "a register")
+                _check(position < to <= len(method.flow), "a branch does not lead forward")
+            case Loop(when, back, counter):
+                _check_within([when], registers, "a register")
+                _check_within([counter], method.symbols, "a symbol")
+                _check(0 <= back <= position, "a loop does not lead back")
 
 
 def _check_dispatch(plan: Plan, dispatch: Dispatch) -> None:

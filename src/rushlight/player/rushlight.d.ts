@@ -1,7 +1,7 @@
 /** Runs a Rushlight bundle through WebGPU, in a page or a worker. */
 
 export type DType =
-  "bool" | "uint8" | "int8" | "int16" | "int32" | "int64" | "float16" | "bfloat16" | "float32" | "float64";
+  "bool" | "uint8" | "int8" | "int16" | "int32" | "int64" | "float16" | "bfloat16" | "float32" | "float64" | "complex64" | "complex128";
 
 /** bool is a Uint8Array, bfloat16 a Float32Array and int64 a BigInt64Array. */
 export type TypedArray =
@@ -14,7 +14,7 @@ export type TypedArray =
   | Float32Array
   | Float64Array;
 
-/** Elements in row-major order. */
+/** Elements in row-major order. A complex one is two floats, the real part first. */
 export interface Tensor {
   data: TypedArray;
   shape: number[];
@@ -60,6 +60,10 @@ export interface CallOptions {
   outputs?: readonly number[];
   /** Pairs of an output and the input that it becomes, on the GPU, for the method's next call. */
   feed?: readonly (readonly [output: number, input: number])[];
+  /** Stops a call that is waiting its turn or is in a loop. It then rejects with the signal's reason. */
+  signal?: AbortSignal;
+  /** The most rounds that the call's loops may take in all. By default, 100,000. */
+  loopLimit?: number;
 }
 
 export interface Method {
@@ -79,6 +83,8 @@ export interface Program {
   run(inputs: readonly Input[], options?: CallOptions): Promise<(Tensor | Literal)[]>;
   /** Puts caches and mutable buffers back to how they started. */
   reset(): void;
+  /** Starts the model's random numbers afresh. The same seed then gives the same results. */
+  manualSeed(seed: number | bigint): void;
   /** Returns the GPU memory. */
   close(): void;
 }

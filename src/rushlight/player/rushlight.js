@@ -4,10 +4,13 @@
 /** @import * as Api from "./rushlight.js" */
 /** @import * as Stored from "./plan.js" */
 
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 2;
 const PARALLEL_DOWNLOADS = 3;
 // About a second on a slow GPU, well within the two that the strictest watchdog allows.
 const FLOPS_PER_SUBMISSION = 1e11;
+const LOOP_LIMIT = 100_000;
+// Of a loop's submissions. An abort cannot take back what is queued.
+const MOST_UNAWAITED = 64;
 const POLL_MILLISECONDS = 2;
 const IS_FIREFOX = globalThis.navigator?.userAgent.includes("Firefox/");
 
@@ -456,6 +459,12 @@ class Memory {
     for (const piece of this.#initial) this.#device.queue.writeBuffer(...piece);
   }
 
+  /** @param {bigint} seed */
+  seed(seed) {
+    const key = this.buffers[this.#plan.random_key ?? -1];
+    if (key) this.#device.queue.writeBuffer(key, 0, new BigUint64Array([seed]));
+  }
+
   /**
    * Records a copy of a buffer's first bytes. Once that is submitted, the returned function fetches them.
    * @param {GPUCommandEncoder} encoder @param {number} buffer @param {number} size
@@ -475,10 +484,30 @@ class Memory {
   }
 }
 
+/** A call with a flow waits for the GPU midway, and no other may touch the buffers meanwhile. */
+class Turns {
+  /** @type {Promise<unknown>} */
+  #latest = Promise.resolve();
+
+  /** @param {Stored.Plan} plan */
+  constructor(plan) {
+    this.areNeeded = Object.values(plan.methods).some(({ flow }) => flow?.length);
+  }
+
+  /** @template T @param {() => Promise<T>} work */
+  take(work) {
+    if (!this.areNeeded) return work();
+    const result = this.#latest.then(work);
+    this.#latest = result.catch(() => undefined);
+    return result;
+  }
+}
+
 /** @implements {Api.Program} */
 class Program {
   #gpu;
   #memory;
+  #turns;
   /** @type {Map<string, Method>} */
   #methods = new Map();
 
@@ -486,9 +515,10 @@ class Program {
   constructor(gpu, plan, memory, pipelines) {
     this.#gpu = gpu;
     this.#memory = memory;
+    this.#turns = new Turns(plan);
     this.profile = plan.profile.name;
     for (const name of Object.keys(plan.methods)) {
-      this.#methods.set(name, new Method(gpu, plan, name, memory, pipelines));
+      this.#methods.set(name, new Method(gpu, plan, name, memory, pipelines, this.#turns));
     }
   }
 
@@ -508,7 +538,16 @@ class Program {
 
   reset() {
     this.#gpu.checkOpen();
-    this.#memory.reset();
+    this.#turns.take(async () => this.#memory.reset());
+  }
+
+  /** @param {number | bigint} seed */
+  manualSeed(seed) {
+    if (!((typeof seed === "bigint" || Number.isInteger(seed)) && seed >= 0 && seed < 2 ** 64)) {
+      refuse(`a seed must be an integer from 0 to 2**64 - 1, not ${seed}`);
+    }
+    this.#gpu.checkOpen();
+    this.#turns.take(async () => this.#memory.seed(BigInt(seed)));
   }
 
   close() {
@@ -524,14 +563,16 @@ class Method {
   #memory;
   #pipelines;
   #bindGroups;
+  #turns;
   /** @type {Chosen[]} */
   #latest = [];
 
   /**
    * @param {Gpu} gpu @param {Stored.Plan} plan @param {string} name @param {Memory} memory
-   * @param {GPUComputePipeline[]} pipelines
+   * @param {GPUComputePipeline[]} pipelines @param {Turns} turns
    */
-  constructor(gpu, plan, name, memory, pipelines) {
+  constructor(gpu, plan, name, memory, pipelines, turns) {
+    this.#turns = turns;
     this.#gpu = gpu;
     this.#plan = plan;
     this.#method = plan.methods[name];
@@ -553,17 +594,101 @@ class Method {
   }
 
   /** @type {Api.Method["execute"]} */
-  async execute(inputs, { outputs, feed = [] } = {}) {
+  async execute(inputs, { outputs, feed = [], signal, loopLimit = LOOP_LIMIT } = {}) {
     const method = this.#method;
     const { encoded, registers } = checkInputs(method, inputs);
     const read = outputs ?? [...method.outputs.keys()];
     checkOutputs(method, read, feed);
-    const chosen = chooseDispatches(method, registers, new Set([...read, ...feed.map(([output]) => output)]));
+    if (!(loopLimit >= 1)) refuse(`loopLimit must be a count of rounds, not ${loopLimit}`);
+    const wanted = new Set([...read, ...feed.map(([output]) => output)]);
     const ports = method.outputs.map((port, output) => (read.includes(output) ? port : { value: null }));
-    this.#latest = chosen;
+    // The caller may change its arrays while this call waits for its turn.
+    const given = this.#turns.areNeeded ? encoded.map((data) => data?.slice() ?? null) : encoded;
 
+    return this.#turns.take(async () => {
+      signal?.throwIfAborted();
+      if (!method.flow?.length) {
+        this.#latest = chooseDispatches(method, registers, wanted);
+        return this.#finish(given, this.#latest, registers, ports, feed);
+      }
+      await this.#gpu.checked(async () => this.#writeInputs(given, registers));
+      return this.#finish([], [], await this.#follow(registers, wanted, loopLimit, signal), ports, feed);
+    });
+  }
+
+  /**
+   * Runs the method's branches and loops, and reads the sizes that depend on data. Gives the last registers.
+   * @param {number[]} registers @param {Set<number>} wanted @param {number} limit @param {AbortSignal} [signal]
+   */
+  async #follow(registers, wanted, limit, signal) {
+    const method = this.#method;
+    const { flow = [] } = method;
+    const symbols = registers.slice(0, method.symbols.length);
+    /** @type {Work[]} */
+    const queued = [];
+    this.#latest = [];
+    for (let position = 0, rounds = 0; position < flow.length; ) {
+      signal?.throwIfAborted();
+      const command = flow[position++];
+      if ("start" in command) {
+        const steps = method.steps.slice(command.start, command.stop);
+        const chosen = chooseDispatches({ ...method, steps }, registers, wanted);
+        for (const dispatch of chosen) this.#latest.push(dispatch);
+        if (queued.push({ chosen, registers }) >= MOST_UNAWAITED) await this.#submit(queued.splice(0), null);
+      } else if ("left" in command) {
+        checkGuard(command, registers);
+      } else if ("unless" in command) {
+        if (registers[command.unless] <= 0) position = command.to;
+      } else {
+        if ("buffer" in command) {
+          const size = await this.#submit(queued.splice(0), command.buffer);
+          symbols[command.symbol] = checkedSize(size, method.symbols[command.symbol]);
+        } else if (registers[command.when] <= 0) {
+          symbols[command.counter] = 0;
+        } else {
+          if (++rounds >= limit) {
+            refuse(`the model's loops did not end within ${limit} rounds; if they would, set loopLimit higher`);
+          }
+          position = command.back;
+          symbols[command.counter] = Math.min(symbols[command.counter] + 1, method.symbols[command.counter].high);
+        }
+        registers = runIntegers(method.program, symbols);
+      }
+    }
+    checkOutputSizes(method, registers);
+    if (queued.length) await this.#submit(queued, null);
+    return registers;
+  }
+
+  /** Submits part of a call and waits for it. Gives a buffer's first int32. @param {Work[]} work @param {number | null} buffer */
+  async #submit(work, buffer) {
+    const { device } = this.#gpu;
+    const { fault } = this.#method;
+    const [faults, word] = await this.#gpu.checked(async () => {
+      for (const { chosen, registers } of work) {
+        this.#writeSymbols(registers);
+        device.queue.submit([this.#record(chosen, registers).finish()]);
+      }
+      const encoder = device.createCommandEncoder();
+      const readers = [
+        fault === null ? null : this.#memory.copyOut(encoder, fault, this.#memory.buffers[fault].size),
+        buffer === null ? null : this.#memory.copyOut(encoder, buffer, 4),
+      ];
+      return this.#fetch(encoder, readers);
+    });
+    this.#checkFaults(faults);
+    return new Int32Array(word)[0];
+  }
+
+  /**
+   * Writes any inputs, submits the dispatches that are left, and gives the outputs.
+   * @param {(Numbers | null)[]} inputs @param {Chosen[]} chosen @param {number[]} registers
+   * @param {Stored.Method["outputs"]} ports @param {NonNullable<Api.CallOptions["feed"]>} feed
+   */
+  async #finish(inputs, chosen, registers, ports, feed) {
+    const method = this.#method;
     const [faults, ...fetched] = await this.#gpu.checked(async () => {
-      this.#writeInputs(encoded, registers);
+      this.#writeInputs(inputs, registers);
       const encoder = this.#record(chosen, registers);
       const { buffers } = this.#memory;
       /** @param {number} buffer @param {number} size */
@@ -577,28 +702,43 @@ class Method {
         const target = buffers[method.inputs[input].buffer];
         encoder.copyBufferToBuffer(buffers[source.buffer], 0, target, 0, liveBytes(source, registers));
       }
-      const { queue } = this.#gpu.device;
-      queue.submit([encoder.finish()]);
-      if (!readers.some(Boolean)) await this.#gpu.wait(queue.onSubmittedWorkDone());
-      return this.#gpu.wait(Promise.all(readers.map((reader) => reader?.() ?? new ArrayBuffer(0))));
+      return this.#fetch(encoder, readers);
     });
-
-    const fault = new Int32Array(faults).findIndex(Boolean);
-    if (fault >= 0) refuse(this.#plan.faults[fault]);
+    this.#checkFaults(faults);
     return ports.map((port, output) =>
       "value" in port ? literal(port.value) : decode(fetched[output], port, registers),
     );
   }
 
+  /** @param {GPUCommandEncoder} encoder @param {((() => Promise<ArrayBuffer>) | null)[]} readers */
+  async #fetch(encoder, readers) {
+    const { queue } = this.#gpu.device;
+    queue.submit([encoder.finish()]);
+    if (!readers.some(Boolean)) await this.#gpu.wait(queue.onSubmittedWorkDone());
+    return this.#gpu.wait(Promise.all(readers.map((reader) => reader?.() ?? new ArrayBuffer(0))));
+  }
+
+  /** @param {ArrayBuffer} flags */
+  #checkFaults(flags) {
+    const fault = new Int32Array(flags).findIndex(Boolean);
+    if (fault >= 0) refuse(this.#plan.faults[fault]);
+  }
+
+  /** @param {number[]} registers */
+  #writeSymbols(registers) {
+    const symbols = new Int32Array(registers.slice(0, this.#method.symbols.length));
+    this.#gpu.device.queue.writeBuffer(this.#memory.symbols, 0, symbols);
+  }
+
   /** @param {(Numbers | null)[]} encoded @param {number[]} registers */
   #writeInputs(encoded, registers) {
     const { queue } = this.#gpu.device;
-    const { inputs, symbols, fault } = this.#method;
+    const { inputs, fault } = this.#method;
     const { buffers } = this.#memory;
     encoded.forEach((data, input) => {
       if (data) queue.writeBuffer(buffers[inputs[input].buffer], 0, inWholeWords(data));
     });
-    queue.writeBuffer(this.#memory.symbols, 0, new Int32Array(registers.slice(0, symbols.length)));
+    this.#writeSymbols(registers);
     if (fault !== null) queue.writeBuffer(buffers[fault], 0, new ArrayBuffer(buffers[fault].size));
   }
 
@@ -630,6 +770,7 @@ class Method {
 // What a call means under a plan
 
 /** @typedef {{ position: number, route: string }} Chosen */
+/** @typedef {{ chosen: Chosen[], registers: number[] }} Work */
 
 /** BigInt keeps every product exact, as Python does. @type {Record<string, (a: bigint, b: bigint) => bigint>} */
 const OPERATIONS = {
@@ -660,6 +801,7 @@ function checkInputs(method, inputs) {
   }
   const encoded = method.inputs.map((port, input) => encode(inputs[input], port, `input ${input}`));
   const symbols = method.symbols.map(({ input, axis, element, low, high }) => {
+    if (input === null) return low;
     const { shape } = inputs[input];
     const value = axis === null ? encoded[input]?.[element ?? 0] : shape[axis];
     if (value === undefined) refuse(`input ${input} has shape [${shape}], which is too short`);
@@ -678,10 +820,29 @@ function checkInputs(method, inputs) {
     const size = registers[port.shape[axis]];
     refuse(`input ${input} has shape [${shape}], but its dimension ${axis} must be ${size}`);
   });
-  for (const { left, right, message } of method.guards) {
-    if (registers[left] <= registers[right]) continue;
-    refuse(message.replaceAll("{left}", `${registers[left]}`).replaceAll("{right}", `${registers[right]}`));
-  }
+  for (const guard of method.guards) checkGuard(guard, registers);
+  if (!method.flow?.length) checkOutputSizes(method, registers);
+  return { encoded, registers };
+}
+
+/** @param {Stored.Guard} guard @param {number[]} registers */
+function checkGuard({ left, right, message }, registers) {
+  if (registers[left] <= registers[right]) return;
+  refuse(message.replaceAll("{left}", `${registers[left]}`).replaceAll("{right}", `${registers[right]}`));
+}
+
+/** @param {number} size @param {Stored.Symbol} symbol */
+function checkedSize(size, { low, high, is_capacity }) {
+  if (low <= size && size <= high) return size;
+  const problem =
+    is_capacity && size > high
+      ? `and the program has room for ${high}; give that size a bound in the model, and bundle it again`
+      : `but must be from ${low} to ${high}`;
+  return refuse(`a size that depends on data is ${size}, ${problem}`);
+}
+
+/** @param {Stored.Method} method @param {number[]} registers */
+function checkOutputSizes(method, registers) {
   for (const port of method.outputs) {
     if (
       "value" in port ||
@@ -690,7 +851,6 @@ function checkInputs(method, inputs) {
       continue;
     throw new RushlightError("format", "the plan is invalid: an output's size is outside its bound");
   }
-  return { encoded, registers };
 }
 
 /** @param {Stored.Method} method @param {readonly number[]} read @param {NonNullable<Api.CallOptions["feed"]>} feed */
@@ -743,6 +903,8 @@ const TYPES = /** @type {Record<Api.DType, [string, number?, number?]>} */ ({
   bfloat16: ["Float32Array"],
   float32: ["Float32Array"],
   float64: ["Float64Array"],
+  complex64: ["Float32Array"],
+  complex128: ["Float64Array"],
 });
 
 /** @param {Api.DType} dtype @returns {Float32ArrayConstructor} Or another typed array's, which works alike. */
@@ -761,8 +923,8 @@ function encode(given, { dtype, storage, largest, below }, name) {
     refuse(`${name} has shape [${shape}], but must have rank ${largest.length}, as in [${largest}]`);
   }
   if (data === "fed") return null;
-  if (data.length !== product(shape)) {
-    refuse(`${name} has ${data.length} elements, but its shape [${shape}] needs ${product(shape)}`);
+  if (data.length !== lengthOf(storage, shape)) {
+    refuse(`${name} has ${data.length} elements, but its shape [${shape}] needs ${lengthOf(storage, shape)}`);
   }
   const Storage = arrayOf(storage);
   const [, low, high] = TYPES[dtype];
@@ -809,7 +971,12 @@ function inWholeWords(data) {
 /** @param {Stored.Port} port @param {number[]} registers */
 function liveBytes({ storage, shape }, registers) {
   const width = storage === "bfloat16" ? 2 : arrayOf(storage).BYTES_PER_ELEMENT;
-  return roundUp(width * product(shape.map((register) => registers[register])), 4);
+  return roundUp(width * lengthOf(storage, shape.map((register) => registers[register])), 4);
+}
+
+/** How many numbers a tensor's array holds. @param {Stored.Port["storage"]} storage @param {readonly number[]} shape */
+function lengthOf(storage, shape) {
+  return product(shape) * (storage === "complex64" ? 2 : 1);
 }
 
 /** @param {ArrayBuffer} bytes @param {Stored.Port} port @param {number[]} registers @returns {Api.Tensor} */
@@ -819,7 +986,7 @@ function decode(bytes, { dtype, storage, shape: sizes }, registers) {
     const widened = Uint32Array.from(new Uint16Array(bytes, 0, product(shape)), (half) => half << 16);
     return { data: new Float32Array(widened.buffer), shape };
   }
-  const stored = new (arrayOf(storage))(bytes, 0, product(shape));
+  const stored = new (arrayOf(storage))(bytes, 0, lengthOf(storage, shape));
   if (dtype === "int64") return { data: BigInt64Array.from(stored, BigInt), shape };
   return { data: dtype === storage ? stored : new (arrayOf(dtype))(stored), shape };
 }

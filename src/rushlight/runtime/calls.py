@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, InputError
 from rushlight.plan import integers
-from rushlight.plan.schema import Method, Port
+from rushlight.plan.schema import Guard, Method, Port
 from rushlight.runtime.owned import Allocation
 
 
@@ -34,10 +34,21 @@ def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
                     f"but its dimension {axis} must be {registers[register]}"
                 )
     for guard in method.guards:
-        left, right = registers[guard.left], registers[guard.right]
-        if left > right:
-            raise InputError(guard.message.replace("{left}", str(left)).replace("{right}", str(right)))
-    for output in method.outputs:  # A stored plan can say anything, and validation cannot run its integers.
+        check_guard(guard, registers)
+    if not method.flow:
+        check_outputs(method, registers)
+    return registers
+
+
+def check_guard(guard: Guard, registers: Sequence[int]) -> None:
+    left, right = registers[guard.left], registers[guard.right]
+    if left > right:
+        raise InputError(guard.message.replace("{left}", str(left)).replace("{right}", str(right)))
+
+
+def check_outputs(method: Method, registers: Sequence[int]) -> None:
+    """A stored plan can say anything, and validation cannot run its integers."""
+    for output in method.outputs:
         if isinstance(output, Port):
             for register, most in zip(output.shape, output.largest, strict=True):
                 if not 0 <= registers[register] <= most:
@@ -45,7 +56,6 @@ def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
                         f"the plan is invalid: an output's size comes to {registers[register]}, "
                         f"outside its bound of {most}"
                     )
-    return registers
 
 
 def choose_dispatches(
@@ -84,6 +94,8 @@ def _check_port(position: int, port: Port, given: Array | Fed) -> None:
 
 def _symbol(method: Method, number: int, inputs: Sequence[Array | Fed]) -> int:
     symbol = method.symbols[number]
+    if symbol.input is None:
+        return symbol.low
     given = inputs[symbol.input]
     if symbol.axis is not None:
         value, what = given.shape[symbol.axis], f"has shape {given.shape}, but its dimension {symbol.axis}"

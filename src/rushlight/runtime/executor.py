@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,9 +16,11 @@ import numpy as np
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, Error, InputError
 from rushlight.core.workers import Workers
+from rushlight.plan import schema
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import ALIGNMENT, Storage, decode, encode, joined
 from rushlight.runtime.calls import Fed, check_inputs
+from rushlight.runtime.flow import follow
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Copy, Reading
 from rushlight.runtime.owned import Allocation, OwnedBuffers
@@ -27,7 +30,9 @@ from rushlight.runtime.tensor import Tensor
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
 _COPIERS = 4  # More threads copy no faster, since memory is then the limit.
+_MOST_UNAWAITED = 64  # Of a loop's submissions. Ctrl-C cannot take back what is queued.
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
+_NOTHING = Recording((), [[]])
 
 Readings = Mapping[int, tuple[Any, Reading]]
 """For each buffer that a call reads back, its staging buffer and the reading of that."""
@@ -65,6 +70,7 @@ class Executable:
         self._read_on_device = _buffers_in_use(plan)
         self._owned = OwnedBuffers(gpu)
         self._staging = Staging(gpu, self._owned)
+        self._turn_lock = threading.RLock() if any(method.flow for method in plan.methods.values()) else None
         self._pooled = None if pool is None else dict(pool.items())
         try:
             # Its threads write to mapped memory, so they must end before any buffer is freed.
@@ -128,6 +134,10 @@ class Executable:
             self._require_open()
             yield
 
+    def _turn(self) -> AbstractContextManager[object]:
+        """Keeps other calls out. One with a flow waits midway, and lets other programs have the device."""
+        return self._turn_lock or self.in_use()
+
     def close(self) -> None:
         self._owned.close()
         self._recorders = {}
@@ -135,7 +145,7 @@ class Executable:
 
     def reset(self) -> None:
         """Put the state back to its start."""
-        with self.in_use():
+        with self._turn(), self.in_use():
             self.state_is_whole = False
             for buffer, handle in zip(self.plan.buffers, self.buffers, strict=True):
                 if buffer.role is Role.STATE:
@@ -147,7 +157,7 @@ class Executable:
         """Start the random numbers afresh. Without random ops there is nothing to do."""
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
             raise InputError(f"a seed must be an integer from 0 to 2**64 - 1, not {seed!r:.40}")
-        with self.in_use():
+        with self._turn(), self.in_use():
             if self.plan.random_key is not None:
                 self.gpu.upload(self.buffers[self.plan.random_key], np.array([seed], "<u8").view(np.uint8))
 
@@ -167,7 +177,7 @@ class Executable:
         *,
         keep: bool = False,
     ) -> Pending:
-        """Start a call without waiting for it.
+        """Start a call. It waits for the device only where the method's flow reads from it.
 
         `outputs` lists the results to read back. `feed` maps results to the inputs that they become, on
         the device, for a later call that passes `Fed`. With `keep`, the results are `Tensor`s instead.
@@ -175,19 +185,76 @@ class Executable:
         method, feed = self.plan.methods[name], feed or {}
         registers = check_inputs(method, inputs)
         read = range(len(method.outputs)) if outputs is None else outputs
+        wanted = frozenset([*read, *feed])
+        with self._turn():
+            with self.in_use():
+                if not self.state_is_whole:
+                    raise DeviceError(_HALF_WRITTEN)
+                self._write_inputs(method, inputs, registers)
+            if method.flow:
+                registers, recording = self._follow(name, registers, wanted)
+            else:
+                recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+            return self._finish(method, registers, recording, read, feed, keep=keep)
+
+    def _follow(self, name: str, registers: list[int], wanted: frozenset[int]) -> tuple[list[int], Recording]:
+        """Run a method's flow. Gives the last registers, and a recording with nothing left to submit."""
+        method, unawaited = self.plan.methods[name], 0
+        chosen: list[tuple[int, str]] = []
+
+        def run(steps: schema.Run, registers: list[int]) -> None:
+            nonlocal unawaited
+            with self.in_use():
+                recording = (
+                    self._recorders[name].part(steps).record(registers, wanted, self.gpu.flops_per_submission)
+                )
+                chosen.extend(recording.chosen)
+                self._write_symbols(method, registers)
+                for launches in recording.submissions:
+                    self.gpu.submit(launches, [])
+            if (unawaited := unawaited + 1) >= _MOST_UNAWAITED:
+                with self.in_use():
+                    fence = self._fence()
+                self.collect(fence)
+                unawaited = 0
+
+        def read(buffer: int) -> int:
+            nonlocal unawaited
+            unawaited = 0
+            with self.in_use():
+                readings = self._run_and_read(_NOTHING, {buffer: 4, **self._faults(method)}, [], method.fault)
+            data = self.collect(readings)
+            _raise_faults(self.plan, method, data)
+            return int.from_bytes(data[buffer][:4], "little", signed=True)
+
+        try:
+            return follow(method, registers, run, read), replace(_NOTHING, chosen=chosen)
+        except (KeyboardInterrupt, InputError):
+            self.state_is_whole = not any(
+                _writes_state(self.plan, method.dispatches[i]) for i, _ in set(chosen)
+            )
+            with self.in_use():
+                self.gpu.submit([], self._clearing(method.fault))
+            raise
+
+    def _finish(
+        self,
+        method: Method,
+        registers: Sequence[int],
+        recording: Recording,
+        read: Collection[int],
+        feed: Mapping[int, int],
+        *,
+        keep: bool,
+    ) -> Pending:
+        """Submit a recording, with the copies that take its results where they are wanted."""
         ports = {i: port for i, port in enumerate(method.outputs) if isinstance(port, Port)}
         sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
         # Outputs may share a buffer, and then the longest wins.
         fetched = {ports[i].buffer: sizes[i] for i in sorted(filter(sizes.get, read), key=sizes.__getitem__)}
         kept_sizes, fetched = (fetched, {}) if keep else ({}, fetched)
-        if method.fault is not None:
-            fetched[method.fault] = self.plan.buffers[method.fault].size
+        fetched |= self._faults(method)
         with self.in_use():
-            if not self.state_is_whole:
-                raise DeviceError(_HALF_WRITTEN)
-            wanted = frozenset([*read, *feed])
-            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
-            self._write_inputs(method, inputs, registers)
             feeds = [
                 Copy(self.buffers[ports[i].buffer], self.buffers[method.inputs[target].buffer], sizes[i])
                 for i, target in feed.items()
@@ -197,6 +264,13 @@ class Executable:
             readings = self._run_and_read(recording, fetched, feeds, method.fault)
             readings = readings or (self._fence() if kept else {})
         return Pending(self, method, registers, recording, frozenset(read), readings, kept if keep else None)
+
+    def _faults(self, method: Method) -> dict[int, int]:
+        """The fault buffer, if there is one, with its size."""
+        return {} if method.fault is None else {method.fault: self.plan.buffers[method.fault].size}
+
+    def _clearing(self, fault: int | None) -> list[Copy]:
+        return [] if fault is None else [Copy(self._zeros, self.buffers[fault], self.buffers[fault].size)]
 
     def _fence(self) -> Readings:
         """Something to wait for, or else a loop of calls could queue up tensors until memory ran out."""
@@ -224,6 +298,9 @@ class Executable:
             if isinstance(given, Fed) and given.source and port.buffer in self._read_on_device
         ]:
             self.gpu.submit([], copies)
+        self._write_symbols(method, registers)
+
+    def _write_symbols(self, method: Method, registers: Sequence[int]) -> None:
         if method.symbols:
             self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
 
@@ -244,7 +321,7 @@ class Executable:
 
     def _run(self, recording: Recording, copies: list[Copy], fault: int | None) -> None:
         """The fault flags are cleared after they are copied out, even if Ctrl-C cuts the call short."""
-        clear = [] if fault is None else [Copy(self._zeros, self.buffers[fault], self.buffers[fault].size)]
+        clear = self._clearing(fault)
         try:
             for launches in recording.submissions[:-1]:
                 self.gpu.submit(launches, [])
@@ -301,12 +378,7 @@ class Pending:
     def result(self) -> list[Any]:
         """Wait for the outputs, once. Those that were not asked for are None."""
         data = self.executable.collect(self.readings)
-        if self.method.fault is not None:
-            for message, raised in zip(
-                self.executable.plan.faults, memoryview(data[self.method.fault]).cast("i"), strict=False
-            ):
-                if raised:
-                    raise InputError(message)
+        _raise_faults(self.executable.plan, self.method, data)
         results: list[Any] = [None] * len(self.method.outputs)
         used: set[int] = set()
         for position in self.wanted:
@@ -331,6 +403,18 @@ class Pending:
             with (gpu := self.executable.gpu).in_use():
                 memory = Allocation(gpu, ALIGNMENT)
         return Tensor(memory, tuple(shape), port.dtype)
+
+
+def _raise_faults(plan: Plan, method: Method, data: Mapping[int, bytearray]) -> None:
+    if method.fault is not None:
+        for message, raised in zip(plan.faults, memoryview(data[method.fault]).cast("i"), strict=False):
+            if raised:
+                raise InputError(message)
+
+
+def _writes_state(plan: Plan, dispatch: schema.Dispatch) -> bool:
+    bindings = zip(dispatch.buffers, plan.shaders[dispatch.shader].writes, strict=True)
+    return any(writes and plan.buffers[buffer].role is Role.STATE for buffer, writes in bindings)
 
 
 def _read(weights: Weights, key: str) -> Sequence[Array]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rushlight.plan.schema import Method
+from rushlight.plan.schema import Method, Run
 from rushlight.runtime.calls import choose_dispatches
 from rushlight.runtime.native.commands import Launch
 
@@ -25,9 +25,20 @@ class Recorder:
         self._pipelines = pipelines
         self._bind_groups = bind_groups
         self._conditions = list({r.when for step in method.steps for r in step.routes if r.when is not None})
-        self._grids = list({register for dispatch in method.dispatches for register in dispatch.grid})
-        self._costs = list({dispatch.flops for dispatch in method.dispatches})
+        dispatches = [
+            d for step in method.steps for r in step.routes for d in method.dispatches[r.start : r.stop]
+        ]
+        self._grids = list({register for dispatch in dispatches for register in dispatch.grid})
+        self._costs = list({dispatch.flops for dispatch in dispatches})
+        self._parts: dict[Run, Recorder] = {}
         self._latest: tuple[object, Recording] | None = None
+
+    def part(self, run: Run) -> Recorder:
+        """A recorder of some of the steps."""
+        if run not in self._parts:
+            method = replace(self._method, steps=self._method.steps[run.start : run.stop])
+            self._parts[run] = Recorder(method, self._pipelines, self._bind_groups)
+        return self._parts[run]
 
     def record(self, registers: Sequence[int], wanted: frozenset[int], most_flops: int) -> Recording:
         key = (

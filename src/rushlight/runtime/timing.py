@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.core.errors import DeviceError
+from rushlight.core.errors import DeviceError, UnsupportedError
 from rushlight.runtime.executor import Pending
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Launch
@@ -31,6 +31,8 @@ def time_call(call: Pending, repeats: int = 5) -> list[Timing]:
     Each dispatch gets a compute pass of its own, so the sum is a little more than the call really takes.
     """
     executable, recording = call.executable, call.recording
+    if call.method.flow:
+        raise UnsupportedError("a method with control flow or sizes that depend on data cannot be profiled")
     if "timestamp-query" not in executable.gpu.handle.features:
         raise DeviceError(f"{executable.gpu.adapter.name} has no timestamp queries, which profiling needs")
     registers, dispatches = call.registers, [call.method.dispatches[i] for i, _ in recording.chosen]

@@ -10,6 +10,10 @@ from rushlight.core.dtypes import Array
 _ROUNDING = {"float16": 2.0**-9, "bfloat16": 2.0**-6}
 
 
+def is_inexact(array: Array) -> bool:
+    return "float" in array.dtype.name or np.iscomplexobj(array)
+
+
 def mismatch(actual: Array, expected: Array, atol: float, rtol: float) -> str | None:
     """What is wrong, if anything.
 
@@ -21,9 +25,11 @@ def mismatch(actual: Array, expected: Array, atol: float, rtol: float) -> str | 
     if actual.dtype != expected.dtype:
         return f"has dtype {actual.dtype}, not {expected.dtype}"
     wrong = actual != expected
-    if "float" in expected.dtype.name:
+    if is_inexact(expected):
         floor = _ROUNDING.get(expected.dtype.name, 0.0)
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+        got, wanted = (
+            x.astype(np.complex128 if np.iscomplexobj(x) else np.float64) for x in (actual, expected)
+        )
         with np.errstate(invalid="ignore"):
             allowed = np.maximum(max(atol, floor), max(rtol, floor) * np.abs(wanted))
             close = np.isfinite(wanted) & (np.abs(got - wanted) <= allowed)

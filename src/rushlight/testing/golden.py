@@ -15,7 +15,7 @@ from rushlight.core.dtypes import Array
 from rushlight.frontends.export import capture
 from rushlight.frontends.export.tensors import to_numpy, to_tensor
 from rushlight.testing.cases import Call, Case
-from rushlight.testing.compare import mismatch
+from rushlight.testing.compare import is_inexact, mismatch
 from rushlight.testing.inputs import Dim, Formula, array_of
 from rushlight.testing.manifest import Expectation, Script
 
@@ -67,7 +67,7 @@ def _script(case: Case, module: torch.nn.Module) -> Script:
             except RuntimeError as error:
                 raise AssertionError('it does not run in float64; set golden_dtype="float32"') from error
             for label, native in outputs.items():
-                if "float" in native.dtype.name:
+                if is_inexact(native):
                     with np.errstate(over="ignore"):
                         outputs[label] = goldens[label].astype(native.dtype)
                     if problem := mismatch(native, outputs[label], case.atol, case.rtol):
@@ -79,7 +79,9 @@ def _script(case: Case, module: torch.nn.Module) -> Script:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.dtype == torch.float32 else tensor
+    return tensor.to(
+        {torch.float32: torch.float64, torch.complex64: torch.complex128}.get(tensor.dtype, tensor.dtype)
+    )
 
 
 def _run(

@@ -51,6 +51,8 @@ class Formula:
                 flat = np.linspace(self.low, self.high, count)
             case _:
                 raise ValueError(f"there is no formula {self.kind!r}")
+        if DType(self.dtype).is_complex:
+            flat = flat + 1j * random.permutation(flat)
         return flat.astype(DType(self.dtype).numpy).reshape(shape)
 
 

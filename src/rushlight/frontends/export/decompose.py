@@ -13,20 +13,17 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
-from rushlight.frontends.export.names import lowering_name, tensor_op
+from rushlight.frontends.export.names import every_node, lowering_name, tensor_op
 from rushlight.frontends.export.rules import LINALG_RULES
 from rushlight.ops import LOWERINGS, require_lowerings
 
 Rules = dict[Any, Callable[..., Any]]
 
-_CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
 _ROUNDS = 3
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """A functional program. An op that has a lowering stays whole, so that it reaches its own kernel."""
-    if flow := sorted(_CONTROL_FLOW & {getattr(op, "__name__", "") for op in _ops(program)}):
-        raise UnsupportedError(f"it uses control flow ({', '.join(flow)}), which is not supported")
     if not _missing(program) and not any(op._schema.is_mutable for op in _ops(program)):
         return program  # Tracing it again would double the time to compile.
     table = torch.export.default_decompositions().materialize() | LINALG_RULES
@@ -55,7 +52,7 @@ def _beyond_core(program: ExportedProgram, table: Rules) -> ExportedProgram:
 
 
 def _ops(program: ExportedProgram) -> set[Any]:
-    return {tensor_op(node) for node in program.graph.nodes} - {None}
+    return {tensor_op(node) for node in every_node(program)} - {None}
 
 
 def _is_lowered(op: Any) -> bool:

@@ -66,6 +66,7 @@ def mended_exporter() -> Iterator[None]:
     """The Vulkan backend takes no graph builder or pass from its caller, so two names are replaced."""
     with (
         _exporting,
+        torch.no_grad(),  # Or its passes would differentiate branches and loops, and fail to.
         warnings.catch_warnings(action="ignore"),  # They concern the exporter's own use of torch.
         _replacing(vulkan_preprocess, "VkGraphBuilder", _Builder),
         _replacing(fuse_batch_norm, "create_constant_placeholder", _create_renamed),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
+from rushlight.frontends.export.control import CONTROL_FLOW
 from rushlight.ops import LOWERINGS
 
 
@@ -20,14 +23,24 @@ def lowering_name(op: OpOverload) -> str:
 
 
 def tensor_op(node: Node) -> Any:
-    """The op that a node needs a lowering for, or None if it only handles tuples, sizes or checks."""
-    if node.op != "call_function":
+    """The op that a node needs a lowering for, or None if it only handles tuples, sizes, checks or flow."""
+    if node.op != "call_function" or is_control_flow(node):
         return None
     if is_functionalized(node):
         return node.args[0]
     if isinstance(node.target, OpOverload):
         return None if node.target is torch.ops.aten._assert_tensor_metadata.default else node.target
     return node.target if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+
+
+def every_node(program: ExportedProgram) -> Iterator[Node]:
+    """Those in the bodies of branches and loops too."""
+    for module in program.graph_module.modules():
+        yield from module.graph.nodes if isinstance(module, GraphModule) else ()
+
+
+def is_control_flow(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW
 
 
 def is_functionalized(node: Node) -> bool:

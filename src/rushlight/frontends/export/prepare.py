@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -16,6 +17,7 @@ from rushlight.frontends.export.capture import capture_with_changes
 from rushlight.frontends.export.ceilings import Place, with_ceilings
 from rushlight.frontends.export.decompose import decompose
 from rushlight.frontends.export.eager import Eager
+from rushlight.frontends.export.names import every_node
 from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.signature import Signature
 from rushlight.frontends.export.storage import check_strided, with_own_buffers, written_tensors
@@ -55,6 +57,8 @@ class Prepared:
     def _never_one(self) -> frozenset[Any]:
         if self.functional is self._module or self._examples is None:
             return frozenset()
+        if any(node.target is torch.ops.higher_order.while_loop for node in every_node(self.functional)):
+            return frozenset()  # On other inputs than the examples, it might never end.
         return sizes_that_cannot_be_one(self.eager, self.functional, self._examples)
 
     def trace(

@@ -71,6 +71,17 @@ class Symbols:
         self._ranges = ranges
         self._known: dict[Any, Any] = {}
 
+    def within(self, capture: Callable[[Any], Any]) -> Symbols:
+        """The same symbols as the body of a branch or a loop sees them."""
+        inner = Symbols(self._ranges)
+        inner._known = {symbol: capture(value) for symbol, value in self._known.items()}
+        return inner
+
+    def define(self, number: Any, value: Any) -> None:
+        """Give a number that is a plain symbol its value, whatever it was."""
+        if (formula := number.node.expr).is_Symbol:
+            self._known[formula] = value
+
     def input_size(self, size: Any, name: str) -> Size:
         """The size of an input's axis. Pass the input's own size to `bind` afterwards."""
         if isinstance(size, int) or self.knows(size):

@@ -22,7 +22,7 @@ def dtype_of(tensor: torch.Tensor) -> DType:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(DType.BF16.numpy)
     return np.asarray(tensor.numpy())

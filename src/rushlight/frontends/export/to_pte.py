@@ -12,6 +12,7 @@ from rushlight.core.errors import Error
 from rushlight.frontends.export.decompose import apply_every_rule
 from rushlight.frontends.export.editing import Draft
 from rushlight.frontends.export.exporter import write_pte
+from rushlight.frontends.export.names import every_node
 from rushlight.frontends.export.prepare import Prepared
 from rushlight.frontends.export.rules import rules_for_a_file
 from rushlight.frontends.export.signature import with_flat_results
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 
 def checked_pte(prepared: Prepared) -> bytes:
     program = prepared.captured
-    if rules := rules_for_a_file({node.target for node in program.graph.nodes}):
+    if rules := rules_for_a_file({node.target for node in every_node(program)}):
         program = apply_every_rule(program, rules)
     return write_pte(with_flat_results(_with_lasting_assertions(program)), {}, _guards(prepared))
 

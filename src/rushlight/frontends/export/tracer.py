@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Collection, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 from rushlight import ir
 from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
-from rushlight.frontends.export.names import is_functionalized, lowering_name, tensor_op
+from rushlight.frontends.export.control import CONTROL_FLOW
+from rushlight.frontends.export.names import (
+    every_node,
+    is_control_flow,
+    is_functionalized,
+    lowering_name,
+    tensor_op,
+)
 from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.storage import check_strided
 from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
+from rushlight.ir.control import Block
+from rushlight.ir.measuring import ANY_INTEGER, read_number
 from rushlight.ops.registry import lower
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -87,9 +98,7 @@ class _Tracer:
         mode = detect_fake_mode([node.meta.get("val") for node in self._values])
         if mode and self._program._guards_code:
             self._symbols.require_guards(mode.shape_env)
-        for node in graph.nodes:
-            if node.op == "call_function":
-                self._values[node] = self._call(node)
+        self._trace_nodes(self._program.graph_module)
         if probes:
             return self._trace.finish([self._values[node] for node in probes])
 
@@ -107,6 +116,54 @@ class _Tracer:
         results += changed
         literals = {i: result for i, result in enumerate(results) if not isinstance(result, ir.Value)}
         return self._trace.finish([x for x in results if isinstance(x, ir.Value)], updates, literals)
+
+    def _trace_nodes(self, module: GraphModule) -> None:
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self._values[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                self._values[node] = value = self._call(node)
+                self._learn(node.meta.get("val"), value)
+
+    def _inline(self, module: GraphModule, operands: Sequence[Any], block: Block | None) -> list[Any]:
+        """The results of a branch's or a loop's graph. It has values and symbols of its own."""
+        inner = copy.copy(self)
+        inner._values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        inner._symbols = self._symbols.within(block.capture if block else lambda x: x)
+        for node, value in inner._values.items():
+            if isinstance(example := node.meta.get("val"), _SYMBOLIC):
+                inner._symbols.define(example, value)
+            inner._learn(example, value)
+        inner._trace_nodes(module)
+        results = pytree.tree_leaves(module.graph.output_node().args[0])
+        return [inner._values[x] if isinstance(x, Node) else x for x in results]
+
+    def _learn(self, example: Any, value: Any) -> None:
+        """What torch calls the sizes that depend on data, and which bounds it knows for them."""
+        if isinstance(example, list | tuple):
+            for pair in zip(example, value, strict=False):
+                self._learn(*pair)
+        elif isinstance(example, torch.Tensor) and isinstance(value, ir.Value):
+            for size, traced in zip(example.shape, value.shape, strict=False):
+                if not isinstance(size, int) and not self._symbols.knows(size):
+                    self._symbols.define(size, traced)
+        elif isinstance(example, torch.SymInt) and example.node.expr.is_Symbol:
+            if not self._symbols.knows(example):
+                self._symbols.define(example, value)
+            if isinstance(value, ir.Value):
+                low, high = self._symbols.bounds(example)
+                needs_room = example.node.expr in self._shaping
+                low = (0 if needs_room else ANY_INTEGER[0]) if low is None else low
+                read_number(value, low, ANY_INTEGER[1] if high is None and not needs_room else high)
+
+    @cached_property
+    def _shaping(self) -> set[Any]:
+        """The symbols on which some tensor's shape depends."""
+        examples = pytree.tree_leaves([node.meta.get("val") for node in every_node(self._program)])
+        sizes = (size for x in examples if isinstance(x, torch.Tensor) for size in x.shape)
+        return {
+            symbol for size in sizes if not isinstance(size, int) for symbol in size.node.expr.free_symbols
+        }
 
     def _input(self, node: Node) -> Any:
         example, number = node.meta.get("val"), self._input_count
@@ -169,9 +226,13 @@ class _Tracer:
             return self._symbols.value(example)
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
+        if is_control_flow(node):
+            return CONTROL_FLOW[node.target.name()](
+                self._inline, *map_arg(node.args, self._values.__getitem__)
+            )
         if (op := tensor_op(node)) is None:
             if isinstance(example, _SYMBOLIC):
-                raise UnsupportedError(f"{node.name} depends on a tensor's data, which is not supported")
+                raise UnsupportedError(f"{node.name} is a number that cannot be computed from sizes")
             return example
         if is_functionalized(node):
             return self._call_in_place(node, op)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from rushlight import ir
 from rushlight.core import expr
@@ -10,18 +11,20 @@ from rushlight.core.dtypes import DType
 from rushlight.core.errors import FormatError, UnsupportedError
 from rushlight.formats import vk00, xn01
 from rushlight.formats.flatbuffer import pick
-from rushlight.formats.pte import DelegateCall, Method
+from rushlight.formats.jumps import Branch, Loop, every_call
+from rushlight.formats.pte import DelegateCall, Instruction, Method
 from rushlight.formats.records import Call, References, Tensor
+from rushlight.frontends.pte.control import trace_branch, trace_loop
 from rushlight.frontends.pte.names import delegated_name, outer_name
 from rushlight.frontends.pte.scope import Scope
 from rushlight.frontends.pte.xnnpack import call_xnnpack
 
 
 def op_names(method: Method) -> Iterator[str]:
-    for call in method.calls:
-        if not isinstance(call, DelegateCall):
+    for call in every_call(method.calls):
+        if isinstance(call, Call):
             yield outer_name(call.name)[0]
-        elif isinstance(call.delegate, vk00.Delegate):
+        elif isinstance(call, DelegateCall) and isinstance(call.delegate, vk00.Delegate):
             yield from (delegated_name(inner.name) for inner in call.delegate.calls)
 
 
@@ -33,14 +36,7 @@ def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Grap
             scope.set(position, _tensor_input(trace, number, record))
         else:
             scope.set(position, _scalar_input(trace, number, record, is_read=_is_read(method, position)))
-    updates: dict[ir.Value, ir.Value] = {}
-    for call in method.calls:
-        if not isinstance(call, DelegateCall):
-            _call_kernel(scope, call)
-        elif isinstance(call.delegate, xn01.Graph):
-            call_xnnpack(scope, call.delegate, call.arguments)
-        else:
-            updates |= _call_vulkan(scope, call.delegate, call.arguments, cache_dtype)
+    updates = _trace_calls(cache_dtype, scope, method.calls)
     outputs, literals = [], {}
     for number, result in enumerate(map(scope.get, method.outputs)):
         if isinstance(result, ir.Value | expr.Expr):
@@ -50,6 +46,23 @@ def trace_method(method: Method, cache_dtype: DType, trace: ir.Trace) -> ir.Grap
         else:
             literals[number] = result
     return trace.finish(outputs, updates | scope.updates, literals)
+
+
+def _trace_calls(cache_dtype: DType, scope: Scope, calls: Sequence[Instruction]) -> dict[ir.Value, ir.Value]:
+    """Gives the changes that delegates make to their own state."""
+    updates: dict[ir.Value, ir.Value] = {}
+    for call in calls:
+        if isinstance(call, Call):
+            _call_kernel(scope, call)
+        elif isinstance(call, Branch):
+            trace_branch(scope, call, partial(_trace_calls, cache_dtype))
+        elif isinstance(call, Loop):
+            trace_loop(scope, call, partial(_trace_calls, cache_dtype))
+        elif isinstance(call.delegate, xn01.Graph):
+            call_xnnpack(scope, call.delegate, call.arguments)
+        else:
+            updates |= _call_vulkan(scope, call.delegate, call.arguments, cache_dtype)
+    return updates
 
 
 def _tensor_input(trace: ir.Trace, number: int, record: Tensor) -> ir.Value:
@@ -80,7 +93,7 @@ def _scalar_input(trace: ir.Trace, number: int, record: object, *, is_read: bool
 def _is_read(method: Method, position: int) -> bool:
     """A list of integers refers to its items, as a list of tensors does."""
     lists = [record.items for record in method.values if isinstance(record, References)]
-    return any(position in read for read in (*lists, *(call.arguments for call in method.calls)))
+    return any(position in read for read in (*lists, *(call.arguments for call in every_call(method.calls))))
 
 
 def _call_kernel(scope: Scope, call: Call) -> None:

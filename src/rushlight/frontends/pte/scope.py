@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rushlight import ir
+from rushlight.core import expr
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError
 from rushlight.core.expr import Expr
 from rushlight.core.time_limit import check_time
 from rushlight.formats.flatbuffer import pick
 from rushlight.formats.records import References, SymInt, Tensor
+from rushlight.ir.tracing import current_trace
 from rushlight.ops import LOWERINGS
 from rushlight.ops.registry import lower
 
@@ -34,6 +36,15 @@ class Scope:
         self._values: dict[int, Any] = {}
         self._states: dict[int, ir.Value] = {}
         self._occupants: dict[object, int] = {}
+        self._outer: tuple[Scope, Callable[[Any], Any]] | None = None
+
+    def within(self, capture: Callable[[Any], Any]) -> Scope:
+        """The scope of a branch or a loop, which sees each of this one's values through `capture`."""
+        inner = Scope(self._name, self._records, self._cache_dtype, self._widened)
+        inner._values = {position: capture(value) for position, value in self._values.items()}
+        inner._states = {position: inner._values[position] for position in self._states}
+        inner._occupants, inner._outer = dict(self._occupants), (self, capture)
+        return inner
 
     @property
     def updates(self) -> dict[ir.Value, ir.Value]:
@@ -95,6 +106,12 @@ class Scope:
 
     def _declare_state(self, position: int, cache: bool) -> None:
         """Identical caches share their bytes in the file, so state is known by its place, never its key."""
+        if self._outer:
+            outer, capture = self._outer
+            outer._declare_state(position, cache)
+            self._states[position] = capture(outer._values[position])
+            self.set(position, self._states[position])
+            return
         record = self.record(position)
         if not isinstance(record, Tensor):
             raise FormatError("it is damaged: an op writes into what is not a tensor")
@@ -112,14 +129,29 @@ class Scope:
         # Not `update_cache_with_indices`: a scatter could not report a value that is too large for f16.
         bases = [self._base(position, cache=name.endswith("cache")) for position in mutated]
         operands = [self.get(position) for position in arguments]
+        records = list(map(self.record, results))
+        current_trace().capacity = max(
+            (n for x in records if isinstance(x, Tensor) for n in x.shape), default=0
+        )
         values = lower(name, operands, [self.dtype(position) for position in results])
         count = len(values) - len(mutated)
         if values and not 0 <= count - len(results) <= (0 if mutated else _SPARE_RESULTS):
             raise FormatError(f"it is damaged: {name} has {len(results)} results")
-        for position, value in zip(results, values, strict=False):
-            self.set(position, value)
+        for position, record, value in zip(results, records, values, strict=False):
+            self.set(position, _within_bounds(value, record))
         for base, value in zip(bases, values[count:], strict=True):
             self.set(base, ir.reshape(value, self._values[base].shape))
+
+
+def _within_bounds(value: Any, record: object) -> Any:
+    """A number that is read from a tensor has no bound in a file, but a tensor that it shapes has."""
+    if not (isinstance(value, ir.Value) and isinstance(record, Tensor) and record.dynamic):
+        return value
+    for axis, (size, bound) in enumerate(zip(value.shape, record.shape, strict=False)):
+        if expr.upper(size) > bound and current_trace().depends_on_data(size):
+            ir.require_le(size, bound, "a size that depends on data is {left}, but must be at most {right}")
+            value = ir.narrow(value, axis, 0, expr.minimum(size, bound))
+    return value
 
 
 def stored(record: Tensor) -> ir.Value:

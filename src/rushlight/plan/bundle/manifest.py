@@ -17,8 +17,8 @@ from rushlight.plan.records import from_json
 
 MANIFEST = "rushlight.json"
 FORMAT = "rushlight-bundle"
-VERSION = 1
-"""Rises with any change to the manifest or the plan that an earlier reader would run wrongly."""
+VERSION = 2
+"""Rises with any change that an earlier reader would run wrongly. A bundle has the lowest it needs."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from rushlight.core.errors import FormatError, InputError
 from rushlight.plan.bundle.manifest import (
     FORMAT,
     MANIFEST,
-    VERSION,
     Blob,
     Manifest,
     Piece,
@@ -48,8 +47,9 @@ def write_bundle(folder: Path, plans: Iterable[tuple[Plan, Weights]], pages: Map
 
 def _write_files(folder: Path, plans: Iterable[tuple[Plan, Weights]], pages: Mapping[str, bytes]) -> None:
     packer = _Packer(folder)
-    stored = []
+    stored, version = [], 1
     for plan, weights in plans:
+        version = max(version, plan.format_version)
         buffers = [replace(b, key=packer.add(b.key, weights)) if b.key else b for b in plan.buffers]
         data = to_json(replace(plan, buffers=tuple(buffers)))
         stored.append(StoredPlan(plan.profile, Blob.of(data)))
@@ -58,7 +58,7 @@ def _write_files(folder: Path, plans: Iterable[tuple[Plan, Weights]], pages: Map
     for name, data in pages.items():
         _write(folder / name, data)
     listed = {name: Blob.of(data) for name, data in pages.items()}
-    manifest = Manifest(FORMAT, VERSION, tuple(stored), tuple(packer.chunks), packer.pieces, listed)
+    manifest = Manifest(FORMAT, version, tuple(stored), tuple(packer.chunks), packer.pieces, listed)
     _write(folder / MANIFEST, to_json(manifest))
 
 

@@ -32,7 +32,7 @@ export type Instruction = [op: "const" | "add" | "mul" | "floordiv" | "min" | "m
 
 export interface Port {
   dtype: DType;
-  storage: "float32" | "int32" | "float16" | "bfloat16" | "int8" | "uint8";
+  storage: "float32" | "int32" | "float16" | "bfloat16" | "int8" | "uint8" | "complex64";
   shape: number[];
   largest: number[];
   buffer: number;
@@ -43,12 +43,26 @@ export type StoredLiteral =
   Exclude<Literal, Literal[]> | { float: string } | { int: string } | StoredLiteral[];
 
 export interface Symbol {
-  input: number;
+  input: number | null;
   axis: number | null;
   element: number | null;
   low: number;
   high: number;
+  is_capacity?: boolean;
 }
+
+export interface Guard {
+  left: number;
+  right: number;
+  message: string;
+}
+
+export type Command =
+  | { start: number; stop: number }
+  | { symbol: number; buffer: number }
+  | Guard
+  | { unless: number; to: number }
+  | { when: number; back: number; counter: number };
 
 export interface Dispatch {
   shader: number;
@@ -68,12 +82,13 @@ export interface Route {
 export interface Method {
   symbols: Symbol[];
   program: Instruction[];
-  guards: { left: number; right: number; message: string }[];
+  guards: Guard[];
   inputs: Port[];
   outputs: (Port | { value: StoredLiteral })[];
   dispatches: Dispatch[];
   steps: { routes: Route[]; serves: number[] | null }[];
   fault: number | null;
+  flow?: Command[];
 }
 
 export interface Shader {
@@ -89,4 +104,5 @@ export interface Plan {
   shaders: Shader[];
   methods: Record<string, Method>;
   faults: string[];
+  random_key?: number | null;
 }

@@ -1,0 +1,30 @@
+"""One pass of a Fourier transform, with a thread for each butterfly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from rushlight.ir.fourier import Butterflies
+from rushlight.kernels.builder import Kernel
+from rushlight.kernels.task import Launch, Route, Task
+
+
+def butterfly_routes(task: Task) -> Iterator[Route]:
+    yield Route("butterflies", lambda: [_butterflies(task)])
+
+
+def _butterflies(task: Task) -> Launch:
+    op, (x, roots) = task.node.op, task.node.inputs
+    assert isinstance(op, Butterflies)
+    rows, length, _ = x.shape
+    kernel = Kernel("butterflies", task)
+    kernel.reader("load", x)
+    if op.span > 1:
+        kernel.reader("load_root", roots)
+    kernel.writer("store")
+    angles = [-math.tau * k / op.radix for k in range(op.radix)]
+    turns = [f"vec2f({math.cos(angle):.9f}, {math.sin(angle):.9f})" for angle in angles]
+    each = length // op.radix
+    constants = {"radix": op.radix, "span": op.span, "each": each, "turns": turns}
+    return kernel.launch_jobs("fourier/butterflies", rows * each, 8 * op.radix**2, **constants)
