@@ -44,6 +44,23 @@ def test_methods_state_shapes_and_refusals(page, profile):
     check_played(played)
 
 
+def test_a_stored_flow_runs(page, site):
+    shutil.copytree(bundles.STORED[1], site.root / "flow", dirs_exist_ok=True)
+    played = Played(page, "flow")
+    bundles.check_flow(
+        lambda name, x: played.execute(x, name, loopLimit=120), played.manual_seed, PlayerError
+    )
+    script = """async () => {
+      const program = await (await import("/rushlight.js")).load("/flow");
+      const method = program.loadMethod("halve");
+      const data = new Float32Array(2);
+      const halve = (real, options) => method.execute([{ data: data.fill(real), shape: [1] }], options);
+      const calls = [halve(100), halve(Infinity, { signal: AbortSignal.timeout(500) }), halve(3)];
+      return Promise.all(calls.map((call) => call.then(([rounds]) => `${rounds.data}`, ({ name }) => name)));
+    }"""
+    assert page.evaluate(script) == ["7", "TimeoutError", "2"], "calls take turns, and a loop can be stopped"
+
+
 def test_the_fast_plan_runs_as_far_as_the_adapter_allows(page, site):
     subgroups = page.evaluate("async () => (await navigator.gpu.requestAdapter()).features.has('subgroups')")
     plan = sample_model().compile(replace(FAST, subgroups=subgroups))

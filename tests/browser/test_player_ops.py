@@ -72,7 +72,7 @@ def compiled_cases(device):
         if case.via == "compile" and not case.heavy:
             traced = trace_case(case)
             with rushlight.compile(traced.program, device=device, **traced.script.load_options) as program:
-                yield case.name, program._model, traced.script
+                yield case.name, program._to_bundle(), traced.script
 
 
 # The browser's software adapter takes far longer to compile and run a GPU's kernels.

@@ -20,7 +20,15 @@ from rushlight.plan.integers import Instruction
 from rushlight.plan.profile import BASELINE, FAST, INTEGER
 from rushlight.plan.records import from_json, to_json
 from tests.support import bundle_fuzzing
-from tests.support.bundles import STORED, check_sample, edit_manifest, replace_plan, sample_model
+from tests.support.bundles import (
+    STORED,
+    check_flow,
+    check_sample,
+    edit_manifest,
+    flow_model,
+    replace_plan,
+    sample_model,
+)
 from tests.support.graphs import graph_of, weight
 from tests.support.integer_vectors import VECTORS, reporting_plan
 
@@ -54,8 +62,20 @@ def test_a_stored_sample_runs(stored, device, gpu_kernels):
     check_natively(stored, gpu_kernels)
 
 
+def test_a_bundle_has_the_lowest_format_that_it_needs(tmp_path):
+    for version, model in enumerate((sample_model(), flow_model()), start=1):
+        write_bundle(tmp_path / "site", [model.compile(BASELINE)], {})
+        assert Bundle(tmp_path / "site").manifest.version == version
+
+
+def test_a_stored_flow_runs(device, monkeypatch):
+    monkeypatch.setenv("RUSHLIGHT_LOOP_LIMIT", "200")
+    with rushlight.load(STORED[1], device=device) as program:
+        check_flow(lambda name, x: program.load_method(name).execute(x), program.manual_seed, rushlight.Error)
+
+
 def test_a_plan_survives_storage():
-    plan, _ = sample_model().compile(BASELINE)
+    plan, _ = flow_model().compile(BASELINE)
     stored = from_json(schema.Plan, to_json(plan))
     assert stored == plan
 

@@ -154,10 +154,30 @@ def test_a_long_chain_of_views_does_not_explode():
     assert max(len(shader.source) for shader in plan(around(graph.returns(x).blob())).shaders) < 200_000
 
 
-def test_control_flow_is_refused_by_name():
+MOVE, JUMP = 3, 4
+
+
+def jumping(*instructions):
+    """Value 0 is a truth that is given, and value 1 is false."""
     method = Method()
-    method.instruct(4, 0, [])
-    refused(method, "control flow")
+    method.input((), "bool")
+    method._literal(False)
+    method.calls += [(np.uint8(kind), (np.int32(a), np.int32(b))) for kind, a, b in instructions]
+    return method
+
+
+@pytest.mark.parametrize(
+    "instructions",
+    [[(JUMP, 1, 0)], [(JUMP, 0, -1)], [(JUMP, 0, 9)], [(MOVE, 0, 1)], [(JUMP, 0, 2), (JUMP, 0, 2)]],
+    ids=["for ever", "before the start", "past the end", "a stray move", "an else that may not be skipped"],
+)
+def test_jumps_that_no_exporter_writes_are_refused(instructions):
+    refused(jumping(*instructions), "control flow")
+
+
+def test_branches_nest_only_so_deep():
+    opening = [(JUMP, 0, 40 - level) for level in range(20)]
+    refused(jumping(*opening, *[(JUMP, 1, 21 + level) for level in range(20)]), "more than 16 deep")
 
 
 def test_a_weight_that_is_too_short():

@@ -227,13 +227,12 @@ def test_decompositions_reach_beyond_core_aten(device):
     ("function", "shapes", "message"),
     [
         (lambda x: second(first(x)), None, r"rushlight_test\.first, rushlight_test\.second"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), None, "control flow"),
         (
             lambda x: torch.special.airy_ai(x) + torch.renorm(x[None], 2, 0, 1),
             None,
             r"d: aten\.special_airy_ai;",
         ),
-        (lambda x: x.nonzero(), None, "nonzero"),
+        (lambda x: torch.complex(x, x).sin(), None, "aten.sin: .* complex"),
         (lambda x: torch.linalg.svdvals(x.view(2, 2)), None, "linalg_svd"),
         (lambda x: torch.linalg.det(x[0].expand(65, 65)), None, "the limit is 64"),
         (lambda x: x[1:].as_strided((2,), (1,)), None, "applied to a view"),

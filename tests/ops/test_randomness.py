@@ -51,7 +51,7 @@ def test_a_seed_repeats_the_numbers(device):
     assert torch.equal(program(x), first)
 
     def seeded(seed):
-        program._executable.manual_seed(seed)
+        program.manual_seed(seed)
         return program(x).tolist()
 
     assert seeded(7) == seeded(7) != seeded(7 + 2**32)

@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn import functional
 
 from rushlight.frontends.export.losses import linear_cross_entropy
-from rushlight.frontends.export.optimizer_steps import adamw_step
 from rushlight.testing import Call, Case, Dim, booleans, integers, randn, suite, uniform, values
 
 aten, et_vk = torch.ops.aten, torch.ops.et_vk
@@ -41,7 +40,7 @@ def executorch_training():
     """The stock exporter cannot write those that go through `compile`."""
     yield Case(
         "adamw_step",
-        lambda *tensors: stepped(adamw_step, *tensors),
+        lambda *tensors: stepped(et_vk.adamw_step, *(x.clone() for x in tensors)),
         [randn(3, 4), randn(3, 4), uniform(3, 4), randn(3, 4)],
         calls=[Call(route="in_place", software_route="in_place")],
         via="compile",

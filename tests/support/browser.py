@@ -160,7 +160,7 @@ def _unpacked(tensor):
 
 
 def as_played(array):
-    """An array in the type that the player gives for it: JavaScript has none for bool, bfloat16 or complex."""
+    """An array as the player gives it: JavaScript has none for bool, bfloat16 or complex."""
     if np.iscomplexobj(array):
         return np.stack([array.real, array.imag], -1)
     return array.astype({"bool": "uint8", "bfloat16": "float32"}.get(array.dtype.name, array.dtype))

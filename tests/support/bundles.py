@@ -1,7 +1,7 @@
 """A program that uses all that a plan can hold, and the calls that the native executor and the player must
 both get right. Each released format has a stored copy, which is never written again:
 
-    python -m tests.support.bundles tests/bundles/format_1
+    python -m tests.support.bundles tests/bundles/format_2
 """
 
 import json
@@ -18,6 +18,11 @@ from rushlight.api.bundle import PROFILES
 from rushlight.api.model import Model
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
+from rushlight.ir import control, randomness
+from rushlight.ir.complex import join, parts
+from rushlight.ir.measuring import truth
+from rushlight.ir.reference import interpret
+from rushlight.ops.selection import nonzero
 from rushlight.plan.bundle import write_bundle
 from rushlight.plan.bundle.manifest import MANIFEST, Blob
 
@@ -53,6 +58,47 @@ def sample_model() -> Model:
         return trace.finish([], literals={0: -math.inf, 1: 2**63 - 1})
 
     return Model({method.__name__: ir.trace(method) for method in (forward, peek, window, extremes)})
+
+
+@cache
+def flow_model() -> Model:
+    """The sample, with what format 2 added."""
+
+    def is_large(z):
+        return truth(ir.reduce("sum", ir.apply("abs", parts(z)[0]), [0]) > 1)
+
+    def halve(trace):
+        """Infinity never becomes small."""
+
+        def body(_, carried):
+            z = join(*(part / 2 for part in parts(carried[1])))
+            return [carried[0] + 1, z], is_large(z)
+
+        z = trace.input((expr.symbol("count", 0, 6),), DType.C64)
+        rounds, z = control.while_loop([0, z], is_large(z), body)
+        return trace.finish([rounds, z, ir.select(nonzero(parts(z)[1] > 0), 0, -1)])
+
+    def noise(trace):
+        return trace.finish(control.counted_loop([], 100, lambda *_: [randomness.uniform([2])]))
+
+    return Model({**sample_model().graphs, "halve": ir.trace(halve), "noise": ir.trace(noise)})
+
+
+def check_flow(execute, manual_seed, refusal):
+    """`execute(method, inputs)` gives arrays, and ends a loop after a few hundred rounds."""
+    for z, expected in (([3 + 4j, 2 + 8j, -1j], (3, [1])), ([0.5 + 1j], (0, [0]))):
+        rounds, halved, last = execute("halve", [np.array(z, np.complex64)])
+        assert (rounds, last.tolist()) == expected
+        assert (halved.view(np.complex64).ravel() * 2.0**rounds).tolist() == z
+        for bad, reason in ((math.inf, "did not end within"), (-1j, "before the start")):
+            with pytest.raises(refusal, match=reason):
+                execute("halve", [np.array([bad], np.complex64)])
+
+    manual_seed(5 << 32 | 7)
+    state = {"the random key": np.array([7, 5], np.int32)}
+    draws = [execute("noise", [])[0] for _ in range(2)]
+    assert np.array_equal(draws, [interpret(flow_model().graphs["noise"], [], state)[0] for _ in range(2)])
+    assert len(np.unique(draws)) == 400
 
 
 def rows(count):
@@ -117,4 +163,4 @@ def replace_plan(folder, data: bytes):
 
 
 if __name__ == "__main__":
-    write_bundle(Path(sys.argv[1]), map(sample_model().compile, PROFILES), {})
+    write_bundle(Path(sys.argv[1]), map(flow_model().compile, PROFILES), {})

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rushlight.api.arrays import is_torch, to_torch
@@ -47,14 +48,15 @@ class CompiledMethod(Method):
 
 
 class CompiledProgram(Program):
-    def __init__(self, executable: Executable | Growing, model: Model | None, methods: Methods) -> None:
-        super().__init__(executable, model)
+    def __init__(
+        self, executable: Executable | Growing, to_bundle: Callable[[], Model], methods: Methods
+    ) -> None:
+        super().__init__(executable, None)
         self._methods = {name: CompiledMethod(executable, name, s) for name, s in methods.signatures.items()}
-        self._growing_methods = methods if model is None else None
+        self._to_bundle = to_bundle
 
     def bundle(self, folder: str | os.PathLike[str]) -> None:
-        if self._growing_methods:
-            self._growing_methods.require_bounds()
+        self._model = self._to_bundle()
         super().bundle(folder)
 
 
@@ -98,10 +100,16 @@ def compile(
     def build(ceilings: Ceilings) -> Model:
         return Model(methods.trace(cache_dtype, ceilings), activations, weights=stored)
 
-    if any(methods.unbounded.values()):
-        return CompiledProgram(Growing(gpu, build, methods.unbounded), None, methods)
-    model = build(methods.unbounded)
-    in_order = {
-        name: g.with_inputs_in(methods.signatures[name].declared_order) for name, g in model.graphs.items()
-    }
-    return CompiledProgram(model.load(gpu), replace(model, graphs=in_order), methods)
+    def to_bundle(model: Model) -> Model:
+        methods.require_bounds()
+        order = {name: signature.declared_order for name, signature in methods.signatures.items()}
+        return replace(
+            model, graphs={name: g.with_inputs_in(order[name]) for name, g in model.graphs.items()}
+        )
+
+    if not any(methods.unbounded.values()):
+        model = build(methods.unbounded)
+        if not any(graph.capacities for graph in model.graphs.values()):
+            return CompiledProgram(model.load(gpu), partial(to_bundle, model), methods)
+    growing = Growing(gpu, build, methods.unbounded)
+    return CompiledProgram(growing, lambda: to_bundle(build(growing.ceilings)), methods)

@@ -1,4 +1,4 @@
-"""A program that is compiled again when an input outgrows the memory planned for it."""
+"""A program that is compiled again when one of its sizes outgrows the memory planned for it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ import numpy as np
 
 from rushlight.api.model import Model
 from rushlight.core.dtypes import Array
-from rushlight.core.errors import DeviceError, UnsupportedError
+from rushlight.core.errors import CapacityError, DeviceError, UnsupportedError
 from rushlight.ir.graph import Graph, substitute
 from rushlight.ir.leaves import State
+from rushlight.ir.tracing import CAPACITY
 from rushlight.plan.schema import Plan
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending
@@ -61,15 +62,31 @@ class Growing:
     ) -> Pending:
         with self._lock:
             ceilings = self._ceilings[name]
-            sizes = {place: _size(inputs[place[0]], place[1]) for place in ceilings}
+            sizes = {
+                at: size if at == CAPACITY else _size(inputs[at[0]], at[1]) for at, size in ceilings.items()
+            }
             if any(sizes[place] > ceiling for place, ceiling in ceilings.items()):
-                with (old := self._executable).in_use():  # It raises if the program is closed.
-                    roomy = {place: max(ceiling, _roomy(sizes[place])) for place, ceiling in ceilings.items()}
-                self._ceilings, self._executable = self._load(
-                    {**self._ceilings, name: roomy}, {**self._ceilings, name: sizes}
-                )
-                self._executable.state_is_whole = old.state_is_whole
-            return self._executable.submit(name, inputs, outputs, keep=keep)
+                self._grow(name, sizes)
+            while True:
+                try:
+                    return self._executable.submit(name, inputs, outputs, keep=keep)
+                except CapacityError as error:
+                    if not self._executable.state_is_whole:  # The call cannot be made again.
+                        raise
+                    sizes[CAPACITY] = error.needed
+                self._grow(name, sizes)
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return self._ceilings
+
+    def _grow(self, name: str, sizes: Mapping[tuple[int, int | None], int]) -> None:
+        with (old := self._executable).in_use():  # It raises if the program is closed.
+            roomy = {at: max(self._ceilings[name].get(at, 0), _roomy(size)) for at, size in sizes.items()}
+        self._ceilings, self._executable = self._load(
+            {**self._ceilings, name: roomy}, {**self._ceilings, name: dict(sizes)}
+        )
+        self._executable.state_is_whole = old.state_is_whole
 
     def manual_seed(self, seed: int) -> None:
         with self._lock:

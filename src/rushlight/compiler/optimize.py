@@ -81,5 +81,5 @@ def optimize(
     for rewrite in passes:
         graph = rewrite(graph)
     return with_bodies_rewritten(
-        graph, partial(optimize, profile=profile, half_precision=half_precision, fuse=fuse)
+        graph, partial(optimize, profile=profile, half_precision=half_precision, fuse=fuse, weights=weights)
     )

@@ -20,6 +20,8 @@ from rushlight.ir.leaves import Complex, Constant, Fill, Input, State, as_pairs
 
 LARGEST_HOST_INTEGER = 1 << 30
 FIRST_CAPACITY = 256
+CAPACITY = -1, None
+"""Among the places of a method's growing sizes, where an input and an axis would be: its capacity."""
 
 # An early restart is cheap, but hundreds are not. After this many, a trace finds all that it can first.
 _PROMPT_RESTARTS = 8

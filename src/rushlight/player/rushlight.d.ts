@@ -1,7 +1,18 @@
 /** Runs a Rushlight bundle through WebGPU, in a page or a worker. */
 
 export type DType =
-  "bool" | "uint8" | "int8" | "int16" | "int32" | "int64" | "float16" | "bfloat16" | "float32" | "float64" | "complex64" | "complex128";
+  | "bool"
+  | "uint8"
+  | "int8"
+  | "int16"
+  | "int32"
+  | "int64"
+  | "float16"
+  | "bfloat16"
+  | "float32"
+  | "float64"
+  | "complex64"
+  | "complex128";
 
 /** bool is a Uint8Array, bfloat16 a Float32Array and int64 a BigInt64Array. */
 export type TypedArray =

@@ -647,10 +647,15 @@ class Method {
           symbols[command.counter] = 0;
         } else {
           if (++rounds >= limit) {
-            refuse(`the model's loops did not end within ${limit} rounds; if they would, set loopLimit higher`);
+            refuse(
+              `the model's loops did not end within ${limit} rounds; if they would, set loopLimit higher`,
+            );
           }
           position = command.back;
-          symbols[command.counter] = Math.min(symbols[command.counter] + 1, method.symbols[command.counter].high);
+          symbols[command.counter] = Math.min(
+            symbols[command.counter] + 1,
+            method.symbols[command.counter].high,
+          );
         }
         registers = runIntegers(method.program, symbols);
       }
@@ -971,7 +976,14 @@ function inWholeWords(data) {
 /** @param {Stored.Port} port @param {number[]} registers */
 function liveBytes({ storage, shape }, registers) {
   const width = storage === "bfloat16" ? 2 : arrayOf(storage).BYTES_PER_ELEMENT;
-  return roundUp(width * lengthOf(storage, shape.map((register) => registers[register])), 4);
+  return roundUp(
+    width *
+      lengthOf(
+        storage,
+        shape.map((register) => registers[register]),
+      ),
+    4,
+  );
 }
 
 /** How many numbers a tensor's array holds. @param {Stored.Port["storage"]} storage @param {readonly number[]} shape */

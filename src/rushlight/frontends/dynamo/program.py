@@ -27,7 +27,7 @@ from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.frontends.dynamo.weights import Weight
 from rushlight.frontends.export import decompose, trace_program
-from rushlight.frontends.export.ceilings import Place, dynamic_sizes, with_ceilings
+from rushlight.frontends.export.ceilings import Place, capacity_in, dynamic_sizes, with_ceilings
 from rushlight.ir.tracing import LARGEST_HOST_INTEGER
 
 _ARGUMENTS = {torch.SymInt: SymIntArgument, torch.SymFloat: SymFloatArgument, torch.SymBool: SymBoolArgument}
@@ -66,7 +66,7 @@ def sizes_of(program: ExportedProgram, inputs: Sequence[Any]) -> dict[Place, int
 
 
 def trace(program: ExportedProgram, ceilings: Mapping[Place, int]) -> ir.Graph:
-    return trace_program(with_ceilings(program, ceilings), DType.F32)
+    return trace_program(with_ceilings(program, ceilings), DType.F32, capacity=capacity_in(ceilings))
 
 
 def keeping_generator() -> Any:

@@ -13,6 +13,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.symbols import Symbols
+from rushlight.ir.tracing import CAPACITY, FIRST_CAPACITY
 
 Place: TypeAlias = tuple[int, int | None]
 """An input's position in the method, and one of its axes. None stands for an input that is an integer."""
@@ -56,6 +57,10 @@ def with_ceilings(program: ExportedProgram, ceilings: Mapping[Place, int]) -> Ex
     program = copy.copy(program)
     program._range_constraints = {**program.range_constraints, **ranges}
     return program
+
+
+def capacity_in(ceilings: Mapping[Place, int]) -> int:
+    return ceilings.get(CAPACITY, FIRST_CAPACITY)
 
 
 def _inputs(program: ExportedProgram) -> list[torch.fx.Node]:

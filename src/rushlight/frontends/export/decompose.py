@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.names import every_node, lowering_name, tensor_op
+from rushlight.frontends.export.optimizer_steps import with_functional_steps
 from rushlight.frontends.export.rules import LINALG_RULES
 from rushlight.ops import LOWERINGS, require_lowerings
 
@@ -24,6 +25,7 @@ _ROUNDS = 3
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """A functional program. An op that has a lowering stays whole, so that it reaches its own kernel."""
+    program = with_functional_steps(program)
     if not _missing(program) and not any(op._schema.is_mutable for op in _ops(program)):
         return program  # Tracing it again would double the time to compile.
     table = torch.export.default_decompositions().materialize() | LINALG_RULES

@@ -14,7 +14,7 @@ from rushlight import ir
 from rushlight.core.dtypes import DType
 from rushlight.frontends.export.assumptions import refuse_hidden_state, sizes_that_cannot_be_one
 from rushlight.frontends.export.capture import capture_with_changes
-from rushlight.frontends.export.ceilings import Place, with_ceilings
+from rushlight.frontends.export.ceilings import Place, capacity_in, with_ceilings
 from rushlight.frontends.export.decompose import decompose
 from rushlight.frontends.export.eager import Eager
 from rushlight.frontends.export.names import every_node
@@ -69,4 +69,12 @@ class Prepared:
         sharing: Sharing | None = None,
     ) -> ir.Graph:
         program = with_ceilings(self.functional, ceilings)
-        return trace_program(program, cache_dtype, probes, self.signature.names, self._never_one, sharing)
+        return trace_program(
+            program,
+            cache_dtype,
+            probes,
+            self.signature.names,
+            self._never_one,
+            sharing,
+            capacity_in(ceilings),
+        )

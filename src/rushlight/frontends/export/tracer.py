@@ -34,6 +34,7 @@ from rushlight.frontends.export.symbols import Symbols
 from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
 from rushlight.ir.control import Block
 from rushlight.ir.measuring import ANY_INTEGER, read_number
+from rushlight.ir.tracing import FIRST_CAPACITY
 from rushlight.ops.registry import lower
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -50,15 +51,19 @@ def trace_program(
     names: Sequence[str] = (),
     never_one: Collection[Any] = (),
     sharing: Sharing | None = None,
+    capacity: int = FIRST_CAPACITY,
 ) -> ir.Graph:
     """The outputs are the module's, then the inputs that it changes; or else the values of `probes`.
 
     `names` are the inputs'. `never_one` are the symbols for which the program holds only from 2 up.
+    `capacity` is the room for a size that depends on data and has no bound.
     """
-    return ir.trace(
-        lambda trace: _Tracer(program, cache_dtype, trace, names, never_one, sharing).run(probes),
-        cache(_seed),
-    )
+
+    def build(trace: ir.Trace) -> ir.Graph:
+        trace.capacity = capacity
+        return _Tracer(program, cache_dtype, trace, names, never_one, sharing).run(probes)
+
+    return ir.trace(build, cache(_seed))
 
 
 def _seed() -> Array:
@@ -112,7 +117,7 @@ class _Tracer:
                 state = self._states[spec.target]
                 updates[state] = ir.broadcast_to(ir.cast(self._values[result], state.dtype), state.shape)
             elif spec.kind is not OutputKind.TOKEN:
-                raise UnsupportedError("it computes gradients, and training is not supported")
+                raise UnsupportedError("it computes gradients; pass the plain module to rushlight.Trainer")
         results += changed
         literals = {i: result for i, result in enumerate(results) if not isinstance(result, ir.Value)}
         return self._trace.finish([x for x in results if isinstance(x, ir.Value)], updates, literals)
