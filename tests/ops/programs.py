@@ -51,7 +51,7 @@ def data():
         )
     yield Case(
         "truths_stay_bools",
-        lambda x, flag: (flag.item(), x.any().item(), x.shape[0] > 3),
+        lambda x, flag: (flag.item(), x.any().item(), (x > 0)._is_all_true(), x.shape[0] > 3),
         [values([0.0, 1.0]), values(True)],
         calls=[Call(), Call(values([0.0, 0.0]), values(False))],
         via="compile",

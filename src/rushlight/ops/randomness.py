@@ -11,6 +11,7 @@ from rushlight.core.expr import Size
 from rushlight.ir import Operand, Value, randomness
 from rushlight.ir.tracing import require_true
 from rushlight.ops.ordering import searchsorted
+from rushlight.ops.reductions import all_true
 from rushlight.ops.registry import lowers
 
 _BEYOND_THE_DEVICE = "randint's bounds must be within the device's 32-bit range"
@@ -139,4 +140,4 @@ def _checked(shape: Sequence[Size]) -> list[Size]:
 
 
 def _require_all(holds: Value) -> None:
-    require_true(ir.apply("not", ir.reduce("sum", ir.apply("not", holds), range(holds.rank))))
+    require_true(all_true(holds))

@@ -68,11 +68,16 @@ def mean_of_all(x: Value, *_: object) -> Value:
     return mean(x)
 
 
-@lowers("aten.any", "aten.any.dim", "aten.any.dims")
+@lowers("aten.any", "aten.any.dim", "aten.any.dims", "aten._is_any_true")
 def any_(x: Value, dims: Axes = None, keep: bool = False) -> Value:
     """A count, since it is defined over an empty axis. Here an empty list of axes means none."""
     axes = dims if isinstance(dims, Sequence) else _axes(x, dims)
     return ir.reduce("sum", ir.cast(x, DType.BOOL), axes, keep=keep)
+
+
+@lowers("aten._is_all_true")
+def all_true(x: Value) -> Value:
+    return ir.apply("not", any_(ir.apply("not", x)))
 
 
 @lowers("aten.var_mean.correction")
