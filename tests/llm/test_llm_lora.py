@@ -1,5 +1,6 @@
 """Adapters that PEFT made, against PEFT."""
 
+import copy
 import json
 import shutil
 
@@ -7,7 +8,10 @@ import numpy as np
 import pytest
 
 import rushlight
+from tests.models.test_multimodal import PIXTRAL
 from tests.support.checkpoints import CONFIG, VOCABULARY, as_loaded, write_checkpoint, write_json
+from tests.support.cli import cli
+from tests.support.families import TinyModel
 from tests.support.gguf_files import write_gguf
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=12).tolist()
@@ -121,3 +125,29 @@ def test_an_adapter_that_cannot_be_applied_is_refused(rounded, change, model, me
 def test_a_folder_without_an_adapter_is_named(model, device):
     with pytest.raises(rushlight.Error, match=r"no adapter_config\.json"):
         logits(model, device, lora=model)
+
+
+@pytest.mark.heavy
+def test_a_multimodal_models_adapter_is_read_and_written_by_pefts_names(tmp_path, device):
+    import peft
+    import torch
+
+    config = {"model_type": "mistral3", "text_config": {"model_type": "mistral"}, "vision_config": PIXTRAL}
+    tiny = TinyModel(tmp_path, config | {"tie_word_embeddings": False})
+
+    def check(adapted, folder):
+        with torch.no_grad():
+            expected = adapted(input_ids=torch.tensor([IDS])).logits[0, -1].numpy()
+        np.testing.assert_allclose(
+            logits(tiny.folder, device, weights="f32", lora=folder), expected, atol=1e-4
+        )
+        assert abs(tiny.logits(IDS)[-1] - expected).max() > 0.01
+
+    options = peft.LoraConfig(r=4, target_modules=["down_proj"], init_lora_weights=False)
+    (theirs := peft.get_peft_model(copy.deepcopy(tiny.model), options)).save_pretrained(tmp_path / "theirs")
+    check(theirs, tmp_path / "theirs")
+
+    (tmp_path / "data").write_text('{"text": "abc"}')
+    options = ["--weights", "f32", "--target", "down_proj", "--rank", 4, "--lr", 0.01]
+    assert cli("finetune", tiny.folder, tmp_path / "data", "-o", tmp_path / "ours", *options).code == 0
+    check(peft.PeftModel.from_pretrained(copy.deepcopy(tiny.model), tmp_path / "ours"), tmp_path / "ours")

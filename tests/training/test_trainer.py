@@ -112,6 +112,24 @@ def test_a_transformer_whose_loss_is_taken_in_pieces(device, monkeypatch):
     assert (steps.count("After"), steps.count("AttentionGradient")) == (3, 3)
 
 
+@pytest.mark.heavy
+def test_a_transformers_model_by_keywords(device):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model("llama", vocab_size=24, num_hidden_layers=1, use_cache=False, **sizes)
+    model, tokens = AutoModelForCausalLM.from_config(config).train(), torch.randint(24, (2, 8))
+    batch = {"input_ids": tokens, "labels": tokens}
+    trainer = rushlight.Trainer(model, kwargs=batch, optimizer="sgd", lr=0.5, device=device)
+    reference = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(3):
+        (loss := model(**batch).loss).backward()
+        assert trainer.step(**batch) == pytest.approx(loss.item(), rel=1e-4)
+        reference.step()
+        reference.zero_grad()
+    torch.testing.assert_close(trainer.state_dict(), dict(model.state_dict()), rtol=0, atol=1e-4)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

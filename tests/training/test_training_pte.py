@@ -72,6 +72,29 @@ def test_it_follows_eager_pytorch_and_leaves_frozen_parameters(xor, device):
         np.testing.assert_allclose(x, eager.state_dict()[name], atol=1e-5)
 
 
+@pytest.mark.heavy
+def test_a_convolutional_file_follows_eager_pytorch(device):
+    import torch
+    from executorch.exir import to_edge
+    from executorch.extension.training.examples.XOR.model import TrainingNet
+    from torch import nn
+    from torch.export.experimental import _export_forward_backward
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 1, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(4, 3)
+    eager, batch = TrainingNet(nn.Sequential(*layers)), (torch.randn(4, 2, 6, 6), torch.randint(3, (4,)))
+    file = to_edge(_export_forward_backward(torch.export.export(eager, batch))).to_executorch().buffer
+    trainer = rushlight.Trainer(file, optimizer="sgd", lr=0.3, device=device)
+    reference = torch.optim.SGD(eager.parameters(), 0.3)
+    for _ in range(5):
+        (loss := eager(*batch)[0]).backward()
+        assert trainer.step(*batch) == pytest.approx(loss.item(), abs=1e-5)
+        reference.step()
+        reference.zero_grad()
+    for name, x in trainer.state_dict().items():
+        np.testing.assert_allclose(x, eager.state_dict()[name], atol=1e-5)
+
+
 @pytest.mark.parametrize("stop", [6, 7], ids=["after an update", "between updates"])
 def test_a_resumed_run_equals_an_unbroken_one(xor, stop, device, tmp_path):
     first, second = (rushlight.Trainer(xor, gradient_accumulation_steps=2, device=device) for _ in range(2))

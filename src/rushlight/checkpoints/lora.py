@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.settings import Settings
 from rushlight.checkpoints.shards import Shards
-from rushlight.checkpoints.tensors import Shape, some
+from rushlight.checkpoints.tensors import ENCODER_TENSORS, Shape, some, text_name
+from rushlight.core.disk import replacing
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import FormatError, UnsupportedError
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
 
 # Settings that would change the model, each with the values that leave it a plain LoRA.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -51,7 +56,8 @@ class Lora:
         self._shards = Shards([path])
         self.fingerprint = ascii((values, self._shards.stamps))
         for name in self._shards.names:
-            self._shards.rename(name, name.removeprefix("base_model.model.").replace(".base_layer.", "."))
+            self._shards.rename(name, text_name(name.removeprefix(_PREFIX).replace(".base_layer.", ".")))
+        self._shards.hide(*(name for name in self._shards.names if re.fullmatch(ENCODER_TENSORS, name)))
 
     def replacement(self, name: str, shape: Shape, used: set[str]) -> Array | None:
         """A tensor that the adapter holds whole, as it does for `modules_to_save` and trained biases."""
@@ -59,7 +65,7 @@ class Lora:
 
     def low_rank(self, module: str, shape: Shape, used: set[str]) -> LowRank | None:
         """For a linear layer's weight."""
-        down, up, bias = (f"{module}.lora_{name}" for name in ("A.weight", "B.weight", "B.bias"))
+        (down, up), bias = factor_names(module), f"{module}.lora_B.bias"
         if down not in self._shards:
             return None
         rank, scaling = self._rank_and_scaling(module)
@@ -112,3 +118,32 @@ class Lora:
             except re.error as error:
                 raise FormatError(f"{patterns} in {CONFIG} has the invalid pattern {pattern!r}") from error
         return self._config.get(usual)
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    """Of a linear layer's `down`, and of its `up`."""
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def write_lora(
+    folder: Path, factors: Mapping[str, Array], alpha: float, base: str, revision: str | None
+) -> None:
+    """The config goes last, so that a folder that has one holds a whole adapter."""
+    modules = [name.partition(".lora_A.")[0] for name in factors if ".lora_A." in name]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": len(factors[factor_names(modules[0])[0]]),
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "target_modules": modules,
+        "inference_mode": True,
+    }
+    with replacing(folder / _WEIGHTS) as stream:
+        stream.write(
+            safetensors.numpy.save({_PREFIX + name: x for name, x in factors.items()}, {"format": "pt"})
+        )
+        (folder / CONFIG).unlink(missing_ok=True)
+    with replacing(folder / CONFIG) as stream:
+        stream.write(json.dumps(config, indent=2).encode() + b"\n")

@@ -16,6 +16,8 @@ from rushlight.quant.grouped import INT4, INT8
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+ENCODER_TENSORS = r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\..*"
+"""Matches those of a multimodal checkpoint that its text model does not read."""
 
 # More threads than this only queue for the interpreter's lock.
 THREADS = min(6, os.cpu_count() or 1)

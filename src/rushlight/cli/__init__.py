@@ -23,6 +23,7 @@ _COMMANDS = (
     "transcribe",
     "serve",
     "batch",
+    "finetune",
     "run",
     "inspect",
     "profile",

@@ -9,6 +9,7 @@ from typing import Any
 from rushlight.checkpoints.fp8 import is_fp8
 from rushlight.checkpoints.gguf_files import Gguf
 from rushlight.checkpoints.settings import Settings
+from rushlight.checkpoints.tensors import ENCODER_TENSORS
 from rushlight.core.errors import UnsupportedError
 from rushlight.models import (
     gemma2,
@@ -33,7 +34,7 @@ from rushlight.models import (
 )
 from rushlight.models.family import Family
 from rushlight.models.gguf import GgufSettings
-from rushlight.models.multimodal import ENCODER_TENSORS, is_multimodal, text_config
+from rushlight.models.multimodal import is_multimodal, text_config
 
 FAMILIES: tuple[type[Family], ...] = (
     llama.Llama,

@@ -34,8 +34,6 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
 }
 
-ENCODER_TENSORS = r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\..*"
-
 
 def is_multimodal(values: Mapping[str, Any]) -> bool:
     return isinstance(model_type := values.get("model_type"), str) and model_type in WRAPPERS
