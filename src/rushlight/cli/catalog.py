@@ -27,11 +27,11 @@ SplitReasoning = Annotated[
     bool, typer.Option("--split-reasoning", help="Always put a chat's thinking in reasoning_content.")
 ]
 
-_CLASSES = {"embedder": "Embedder", "reranker": "Reranker"}
+_CLASSES = {"embedder": "Embedder", "reranker": "Reranker", "transcriber": "Transcriber"}
 
 
 def require_server_libraries() -> None:
-    if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("prometheus_client", "pydantic", "python_multipart", "starlette", "uvicorn"))):
         raise Error("the server's libraries are not installed; install Rushlight with its [serve] extra")
 
 

@@ -15,7 +15,7 @@ from rushlight.server.catalog import Catalog
 from rushlight.server.endpoint import Endpoint, refuse
 from rushlight.server.listening import HttpServer
 from rushlight.server.monitor import Monitor
-from rushlight.server.paths import JSON_REQUESTS
+from rushlight.server.paths import FORM_REQUESTS, JSON_REQUESTS
 from rushlight.server.queue import RequestQueue
 from rushlight.server.refusals import Refusal
 
@@ -47,7 +47,7 @@ def http_server(catalog: Catalog, admission: Admission, most_waiting: int) -> Ht
         Route("/v1/models/{name:path}", models),
         *(
             Route(path, Endpoint(kind, catalog, admission, queue), methods=["POST"])
-            for path, kind in JSON_REQUESTS.items()
+            for path, kind in (JSON_REQUESTS | FORM_REQUESTS).items()
         ),
     ]
 
