@@ -60,10 +60,14 @@ class SafetensorsTensors(Tensors):
         self._identity = str(Path(repository.name).resolve()) if is_folder else repository.name
         self._quantized: CacheFile | None = None
 
-    def quantize(self, survey: Callable[[], Mapping[str, Form]]) -> None:
-        """Unless it is cached or not wanted. `survey` gives the tensors that the model reads."""
+    def quantize(self, survey: Callable[[], Mapping[str, Form]], *decided_by: str) -> None:
+        """Unless it is cached or not wanted. `survey` gives the tensors that the model reads.
+
+        `decided_by` is whatever decides those and their values, besides the files.
+        """
         if isinstance(self._form, WeightFormat):
-            fingerprint = hashlib.sha256(ascii((grouped.METHOD, self._tied, self._shards.stamps)).encode())
+            sources = grouped.METHOD, self._tied, self._shards.stamps, *decided_by
+            fingerprint = hashlib.sha256(ascii(sources).encode())
             make = partial(self._quantized_arrays, survey)
             self._quantized = cached(self._identity, self._form.name, fingerprint.hexdigest(), make)
 

@@ -128,6 +128,11 @@ def _map(path: Path) -> tuple[dict[str, Any], Array]:
     return json.loads(data[8:start].tobytes()), data[start:]
 
 
+def are_shards_local(repository: Repository) -> bool:
+    """Whether a download of them has at least begun."""
+    return repository.is_local(_SINGLE) or repository.is_local(_INDEX)
+
+
 def find_shards(repository: Repository) -> list[Path]:
     if single := repository.find(_SINGLE):
         return [single]

@@ -35,6 +35,10 @@ class Checkpoint:
     tensors: Tensors
     lora: Lora | None = None
 
+    @property
+    def longest_context(self) -> int:
+        return self.family.max_position_embeddings
+
     def survey(self) -> dict[str, Form]:
         """The tensors that the model reads. It raises if they do not fit the architecture."""
         weights = nn.Weights(self.tensors, self.lora)

@@ -26,6 +26,7 @@ from rushlight.core.errors import FormatError, InputError
 from rushlight.formats.files import File, blaming
 from rushlight.llm.decoder import Checkpoint
 from rushlight.llm.defaults import Defaults, Options, Request, gguf_defaults, read_defaults
+from rushlight.llm.fallback import Fallback
 from rushlight.llm.plans import kept_decoder
 from rushlight.llm.runner import Decoder
 from rushlight.llm.sampling import check_number
@@ -108,22 +109,25 @@ def read_source(
         else:
             found = _read_checkpoint(model, revision, weights, given, adapter)
     checkpoint = found.checkpoint
-    context = context or min(default_context, checkpoint.family.max_position_embeddings)
+    context = context or min(default_context, checkpoint.longest_context or default_context)
     settings = {"context": context, "cache_dtype": cache_dtype, "precision": activations}
 
     def compile_for(profile: Profile, lanes: int | None) -> Decoder:
-        name = ascii((settings, profile, lanes, checkpoint.lora and checkpoint.lora.fingerprint))
         make = partial(checkpoint.compile, profile, lanes, **settings)  # type: ignore[arg-type]
         with blaming(model):
+            if isinstance(checkpoint, Fallback):
+                return make()
+            name = ascii((settings, profile, lanes, checkpoint.lora and checkpoint.lora.fingerprint))
             return kept_decoder(checkpoint.tensors, name, found.architecture, make)
 
-    return Source(found.name, context, compile_for, found.tokenizer, found.defaults, checkpoint)
+    own = checkpoint if isinstance(checkpoint, Checkpoint) else None
+    return Source(found.name, context, compile_for, found.tokenizer, found.defaults, own)
 
 
 @dataclass(frozen=True)
 class _Found:
     name: str
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Fallback
     architecture: str
     """All that decides the graph, besides the files of the tensors."""
     tokenizer: Tokenizer | None
@@ -150,15 +154,16 @@ def _read_checkpoint(
     if config is None:
         raise FormatError("it has no config.json; give a checkpoint as Transformers saves it")
     # The small files come first, so that nobody waits for a download that is then refused.
-    family, defaults = models.from_config(config), read_defaults(repository)
+    family = None if models.lacks_family(config) else models.from_config(config)
+    name, defaults = Path(model).resolve().name, read_defaults(repository)
     text = given or read_tokenizer(repository)
+    if family is None:
+        return _Found(name, Fallback(repository, config, weights, lora), "", text, defaults)
     tensors = SafetensorsTensors(
         repository, weights, tied=family.tie_word_embeddings, ignored=family.ignored_tensors
     )
     tensors.quantize(Checkpoint(family, tensors).survey)
-    return _Found(
-        Path(model).resolve().name, Checkpoint(family, tensors, lora), ascii(config), text, defaults
-    )
+    return _Found(name, Checkpoint(family, tensors, lora), ascii(config), text, defaults)
 
 
 def _read_gguf(

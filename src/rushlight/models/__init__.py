@@ -64,6 +64,12 @@ FAMILIES: tuple[type[Family], ...] = (
 _QUANTIZED: dict[str, tuple[object, ...]] = {"quantization_config": (), "quantization": ()}
 
 
+def lacks_family(values: Mapping[str, Any]) -> bool:
+    """Whether `config.json` names a model type, and no family is for that or for its text model."""
+    model_type = text_config(values).get("model_type")
+    return isinstance(model_type, str) and not any(model_type in family.model_types for family in FAMILIES)
+
+
 def from_config(values: Mapping[str, Any], file: str = "config.json") -> Family:
     family = _text_family(text_config(values, file), file)
     if is_multimodal(values):
