@@ -1,11 +1,15 @@
 """Qwen3.5 and LFM2, most of whose layers are recurrent, with and without experts."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 
 import rushlight
 from rushlight import models
+from rushlight.llm.source import read_source
+from rushlight.plan.profile import BASELINE, FAST, SOFTWARE
 from tests.support import gguf_files
 from tests.support.families import PROMPT, SIZES, TinyModel
 from tests.support.hybrids import LFM2, QWEN3_5
@@ -167,6 +171,20 @@ def test_a_quantised_gguf_file_with_a_draft_layer_takes_an_adapter(tmp_path, dev
     model.model = peft.get_peft_model(model.model, adapter).requires_grad_(False)
     model.model.save_pretrained(tmp_path / "adapter")
     model.check(device, file, prompt=SHORT, lora=tmp_path / "adapter")
+
+
+@slow
+@pytest.mark.parametrize("profile", [BASELINE, replace(FAST, storage_buffers=16, binding_bytes=1 << 30)])
+def test_qwen3_5_9b_plans_few_dispatches_and_one_lane(profile):
+    decoder = read_source("qwen3.5-9b", random_shapes=True).compile(profile, None)
+    steps = [step.op for step in decoder.plan.methods["forward"].steps]
+    assert (steps.count("GatedDeltaRule"), decoder.layout.lanes) == (24, 1)
+    assert len(steps) <= 7 * 32
+
+
+def test_small_states_get_several_lanes_by_default(tmp_path):
+    source = read_source(TinyModel(tmp_path, LFM2).folder, weights="f32")
+    assert source.compile(SOFTWARE, None).layout.lanes == 8
 
 
 @pytest.mark.parametrize(

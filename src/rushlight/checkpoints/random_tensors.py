@@ -59,6 +59,17 @@ QWEN3_0_6B: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 
+QWEN3_5_9B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+}
+
 GEMMA_4_E4B: dict[str, Any] = {
     "model_type": "gemma4_text",
     "hidden_size": 2560,
@@ -84,6 +95,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": LLAMA_3_2_1B,
     "llama-3.1-8b": LLAMA_3_1_8B,
     "qwen3-0.6b": QWEN3_0_6B,
+    "qwen3.5-9b": QWEN3_5_9B,
     "gemma-4-e4b": GEMMA_4_E4B,
     "tiny-llama": LLAMA_3_2_1B | _TINY,
     "tiny-qwen3": QWEN3_0_6B | _TINY,

@@ -23,6 +23,8 @@ from rushlight.plan.profile import Profile
 _GPU_CHUNK = 2048
 _SOFTWARE_CHUNK = 128
 _DEFAULT_LANES = 8
+# What the recurrent states of further lanes may take, unless `parallel` asks for them.
+_SPARE_STATE_BYTES = 64 << 20
 # Room for the scratch that sampling needs for a row, whatever the vocabulary.
 _BYTES_A_LANE = 32 << 10
 
@@ -48,7 +50,6 @@ class Checkpoint:
     def compile(
         self, profile: Profile, lanes: int | None, *, context: int, cache_dtype: DType, precision: DType
     ) -> Decoder:
-        """By default there are several lanes if they cost no more cache, and otherwise one."""
         from rushlight.api.model import Model  # The compiler, which a kept plan does without.
 
         def trace(lanes: int, chunk: int) -> tuple[ir.Graph, CacheLayout]:
@@ -58,10 +59,8 @@ class Checkpoint:
         chunk = min(context, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
         graph, alone = trace(1, chunk)
         chunk = max(1, min(chunk, profile.binding_bytes // _bytes_a_token(graph, chunk)))
-        if lanes is None and (alone.rewind is not None or alone.snapshots):
-            lanes = 1
         fitting = max(1, profile.binding_bytes // (_BYTES_A_LANE + 4 * max(context, self.family.vocab_size)))
-        graph, layout = trace(lanes or min(_DEFAULT_LANES, fitting), chunk)
+        graph, layout = trace(lanes or min(_default_lanes(graph, alone), fitting), chunk)
         try:
             model = Model({METHOD: with_sampler(graph)}, precision, rounds_activations=True)
             plan, weights = model.compile(profile)
@@ -86,6 +85,14 @@ class Checkpoint:
         graph = ir.trace(build)
         weights.require_all_used()
         return graph, layout
+
+
+def _default_lanes(graph: ir.Graph, alone: CacheLayout) -> int:
+    """From a trace with one lane. A lone user should pay little for the others."""
+    if alone.rewind is not None:
+        return 1
+    states = (state for state in graph.updates if state.shape[0] == alone.snapshots)
+    return min(_DEFAULT_LANES, 1 + _SPARE_STATE_BYTES // max(1, sum(4 * expr.upper(x.numel) for x in states)))
 
 
 def _bytes_a_token(graph: ir.Graph, chunk: int) -> int:

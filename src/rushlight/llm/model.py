@@ -46,7 +46,7 @@ class LLM:
             from ExecuTorch's LLM exporter.
         revision: a branch, tag or commit on the Hugging Face Hub.
         lora: the folder or Hugging Face name of a PEFT adapter to apply.
-        parallel: the most sequences in one step. By default 8, or 1 if layers need memory for each.
+        parallel: the most sequences in one step. By default 8, or fewer if layers need memory for each.
         data: the `.ptd` files that hold a `.pte`'s external weights.
         weights: "int4", "int8", "f16" or "f32". By default int8, and int4 from a billion parameters.
         context: the tokens that the KV cache holds, for all sequences. By default the model's own limit,

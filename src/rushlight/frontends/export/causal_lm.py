@@ -81,20 +81,27 @@ class CausalLM:
         kinds = [type(layer).__name__ for layer in StaticCache(model.config, _LEAST_SIZE).layers]
         if others := sorted(set(kinds) - _KV_LAYERS):
             raise UnsupportedError(f"its layers keep a state that is no KV cache ({', '.join(others)})")
+        if getattr(model, "_is_stateful", False):
+            raise UnsupportedError("its layers keep a state that is no KV cache")
         tokens, layers = torch.arange(1, 1 + _TRIAL_TOKENS)[None], [_Layer() for _ in kinds]
+
+        def step(layers: list[_Layer], tokens: torch.Tensor, start: int) -> Any:
+            return model(**_arguments(model, layers, tokens, torch.tensor([start]))).logits[0].float()
+
         expected = model(input_ids=tokens, use_cache=False).logits[0, -3:].float()
-        steps = []
-        for start, stop in ((0, _TRIAL_TOKENS - 1), (_TRIAL_TOKENS - 1, _TRIAL_TOKENS)):
-            arguments = _arguments(model, layers, tokens[:, start:stop], torch.tensor([start]))
-            steps.append(model(**arguments).logits[0].float())
+        steps = [step(layers, tokens[:, :-1], 0)]
+        step([_Layer() for _ in kinds], tokens.flip(1), 0)  # It spoils any state that the modules hold.
+        steps.append(step(layers, tokens[:, -1:], _TRIAL_TOKENS - 1))
         tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
         if not torch.dist(torch.cat(steps)[-3:], expected) <= tolerance * expected.norm():
             raise UnsupportedError("with a static cache, Transformers gives other logits than with none")
         return layers
 
 
-class _Layer(StaticLayer):  # type: ignore[no-untyped-call]
+class _Layer(StaticLayer):  # type: ignore[misc]
     """A static cache of which attention sees only the part in use. It lies as the kernels want it."""
+
+    cumulative_length: torch.Tensor
 
     def __init__(self, keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> None:
         super().__init__(_LEAST_SIZE if keys is None else keys.shape[1])
@@ -118,7 +125,7 @@ class _Layer(StaticLayer):  # type: ignore[no-untyped-call]
         return tuple(seen)
 
 
-class _Step(torch.nn.Module):
+class _Step(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, layers: list[_Layer], context: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.context, self.count = model, context, len(layers)
