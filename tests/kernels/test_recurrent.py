@@ -144,7 +144,7 @@ def test_a_gpu_decodes_in_one_dispatch_and_prefills_in_chunks(gpu_kernels):
     [
         ("cpu", "native", (2, 24, 4, 20)),
         pytest.param("gpu", "native", (1, 128, 2, 128), marks=pytest.mark.slow),
-        pytest.param("gpu", "baseline", (1, 128, 1, 128), marks=pytest.mark.slow),
+        pytest.param("gpu", "baseline", (1, 128, 1, 128), marks=pytest.mark.heavy),
         pytest.param("gpu", "baseline", (3, 4, 3, 4), marks=pytest.mark.slow),
         pytest.param("gpu", "baseline", (1, 256, 1, 256), marks=pytest.mark.heavy),
     ],

@@ -20,7 +20,7 @@ slow, heavy = pytest.mark.slow, pytest.mark.heavy
 @pytest.mark.parametrize(
     "config",
     [
-        pytest.param({"model_type": "stablelm", "use_qkv_bias": True}, marks=slow),
+        pytest.param({"model_type": "stablelm", "use_qkv_bias": True}, marks=heavy),
         pytest.param(
             {"model_type": "olmoe", "num_experts": 6, "num_key_value_heads": 4} | EXPERTS, marks=slow
         ),
@@ -37,6 +37,7 @@ def test_it_matches_transformers_over_several_steps(config, tmp_path, device, mo
     TinyModel(tmp_path, config).check(device, prompt=SHORT, context=len(SHORT) + NEW_TOKENS - 1)
 
 
+@slow
 def test_it_is_quantised_cached_and_announced_once(tmp_path, device, caplog, monkeypatch):
     model = TinyModel(tmp_path, GPT2)
     model.model.bfloat16().save_pretrained(model.folder)

@@ -43,7 +43,7 @@ class Rig:
         pytest.param((QWEN3_5, "device"), id="delta"),
         pytest.param((WINDOWS, "device"), id="window"),
         pytest.param((QWEN3_5, "gpu_kernels"), id="delta-gpu", marks=pytest.mark.slow),
-        pytest.param((LFM2, "device"), id="convolution", marks=pytest.mark.slow),
+        pytest.param((LFM2, "device"), id="convolution", marks=pytest.mark.heavy),
     ],
 )
 def rig(request, tmp_path_factory):
