@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,7 @@ def show_reply(stream: Stream) -> None:
     console, started = Console(highlight=False), 0.0
     with (
         _closed_by_ctrl_c(stream),
+        _without_echo(),
         Live(
             Text("\N{HORIZONTAL ELLIPSIS}", "dim"), console=console, auto_refresh=False, transient=True
         ) as live,
@@ -100,6 +102,23 @@ def _closed_by_ctrl_c(stream: Stream) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, usual)
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """Keys that are pressed meanwhile would move the cursor. They wait for the next prompt instead."""
+    if sys.platform == "win32":  # It echoes only while a program reads.
+        yield
+        return
+    import termios
+
+    usual, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    quiet[3] &= ~termios.ECHO  # Among the local modes.
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, quiet)
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, usual)
 
 
 class ReplyView:
