@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -177,6 +178,15 @@ def test_a_second_turn_computes_only_its_new_tokens(kind):
     second = rig.add([*first.tokens[:-1], 7, 8, 9], 3)
     rig.finish(second)
     assert (second.cached_tokens, second.tokens) == (len(first.tokens) - 1, solo(second))
+
+
+def test_a_mask_may_arrive_at_any_moment():
+    chance = random.Random(0)
+    matcher = SimpleNamespace(has_mask=lambda _: chance.random() < 0.5, follow=lambda *_: None)
+    rig = Rig(CacheLayout(60, 4, 12, paged=True))
+    sequences = [rig.add([1, 2], 20, matcher=matcher), rig.add([3], 20, matcher=matcher), rig.add([4], 20)]
+    rig.finish(*sequences)
+    assert [sequence.tokens for sequence in sequences] == list(map(solo, sequences))
 
 
 def test_a_recurrent_state_goes_back_to_near_the_prompts_end():

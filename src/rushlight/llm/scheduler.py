@@ -153,7 +153,7 @@ class Scheduler:
         if self.waiting:
             self._admit()
         # Decoding comes first, and then the shortest prompts, so that none is held behind a long one.
-        ready = sorted(filter(self._can_go_on, self.running), key=lambda run: run.known_ahead)
+        ready = sorted(filter(self._is_ready, self.running), key=lambda run: run.known_ahead)
         if not ready or self._should_regroup(ready):
             return None
         step, room = Step(), self.layout.chunk
@@ -200,6 +200,10 @@ class Scheduler:
         else:
             has_token = run.known_ahead > 0 and not run.sequence.awaits_mask
         return has_token and run.position + 1 < run.sequence.most_tokens and not self._is_paused(run.sequence)
+
+    def _is_ready(self, run: Run) -> bool:
+        """Other threads read tokens and finish masks, so it may be able to go on before it has a slot."""
+        return (run.position < len(run.slots) or not self.layout.paged) and self._can_go_on(run)
 
     def _should_regroup(self, ready: list[Run]) -> bool:
         """Runs under grammars that took turns would each pay for whole steps, so the early ones wait."""
