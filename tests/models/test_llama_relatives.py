@@ -8,6 +8,7 @@ import pytest
 
 import rushlight
 from rushlight import models
+from rushlight.llm.source import read_source
 from tests.support.families import CONTEXT, SIZES, TinyModel
 from tests.support.gguf_files import Family, decoder_settings, llama_settings, llama_tensors
 
@@ -141,6 +142,7 @@ def test_llama_cpp_agrees(form, tmp_path):
 def test_a_context_beyond_the_original_one_takes_longropes_long_factors(tmp_path, device):
     """Transformers takes them once a text is that long, as this prompt is."""
     model = TinyModel(tmp_path, PHI_4_MINI | {"original_max_position_embeddings": CONTEXT // 2})
+    assert read_source(model.folder, weights="f32").context == CONTEXT // 2
     model.check(device)
 
 

@@ -62,6 +62,7 @@ class Gemma4(Gemma3):
         "sliding_window": 512,
         "global_head_dim": 512,
         "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     }
     fixed: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -78,11 +79,13 @@ class Gemma4(Gemma3):
         self.layers = [self._read_layer(config, number) for number in range(layers)]
         if any(x.head_dim != self.layers[x.source].head_dim for x in self.layers if x.source is not None):
             raise FormatError("layers that share keys and values must have the same head_dim")
+        for number in range(
+            self.first_shared, layers
+        ):  # Published files hold these, though nothing reads them.
+            self.ignored_tensors += rf"|(model\.layers|blk)\.{number}\.(self_attn\.|attn_)[kv][._].*"
         self.per_layer_size = config.count("hidden_size_per_layer_input", 0, least=0)
         if self.per_layer_size:
-            self.per_layer_vocab_size = config.count(
-                "vocab_size_per_layer_input", 262144, least=self.vocab_size
-            )
+            self.per_layer_rows = config.count("vocab_size_per_layer_input", least=self.vocab_size)
         self.has_experts = config.flag("enable_moe_block")
         if self.has_experts:
             self.experts, self.top_k = nn.read_experts(config, "num_experts", "top_k_experts")
@@ -94,14 +97,11 @@ class Gemma4(Gemma3):
         head_dim, key_heads = self.head_dim, self.num_key_value_heads
         if not slides and config.get("per_layer_config") is None:
             head_dim = config.count("global_head_dim")
-            key_heads = (
-                config.count("num_global_key_value_heads", key_heads) if self.attention_k_eq_v else key_heads
-            )
+            if self.attention_k_eq_v:
+                key_heads = config.count("num_global_key_value_heads", key_heads)
         own = config.of_layer(number, "head_dim", "num_key_value_heads", "intermediate_size")
-        head_dim, key_heads = (
-            own.count("head_dim", head_dim, most=LARGEST),
-            own.count("num_key_value_heads", key_heads),
-        )
+        head_dim = own.count("head_dim", head_dim, most=LARGEST)
+        key_heads = own.count("num_key_value_heads", key_heads)
         self.check_heads(key_heads, head_dim)
         width = own.count("intermediate_size", self.intermediate_size)
         width *= 2 if is_shared and config.flag("use_double_wide_mlp") else 1
@@ -131,7 +131,7 @@ class Gemma4(Gemma3):
     def per_layer_inputs(self, w: nn.Weights, tokens: Value, x: Value) -> Value:
         """`[T * layers, per_layer_size]`"""
         size, width = self.per_layer_size, self.num_hidden_layers * self.per_layer_size
-        own = nn.embedding(w["embed_tokens_per_layer"], tokens, self.per_layer_vocab_size, width) * size**0.5
+        own = nn.embedding(w["embed_tokens_per_layer"], tokens, self.per_layer_rows, width) * size**0.5
         projected = nn.linear(w["per_layer_model_projection"], x, width) * self.hidden_size**-0.5
         normed = self.norm(w["per_layer_projection_norm"], nn.heads(projected, size))
         return ir.as_rows((normed + nn.heads(own, size)) * math.sqrt(0.5))
@@ -144,39 +144,22 @@ class Gemma4(Gemma3):
 
     def attention(self, w: nn.Weights, x: Value, batch: nn.Batch, number: int) -> Value:
         layer, window = self.layers[number], self.windows[number]
+        size, rope = layer.head_dim, layer.rope
 
         def project(name: str, heads: int) -> Value:
-            return nn.heads(
-                nn.linear(w[name], x, heads * layer.head_dim, bias=self.attention_bias), layer.head_dim
-            )
+            return nn.heads(nn.linear(w[name], x, heads * size, bias=self.attention_bias), size)
 
         q = project("q_proj", self.num_attention_heads)
         if layer.source is None:
             k = project("k_proj", layer.num_key_value_heads)
             v = k if self.attention_k_eq_v and not window else project("v_proj", layer.num_key_value_heads)
-            norm = (
-                nn.gain(w["q_norm"], layer.head_dim),
-                nn.gain(w["k_norm"], layer.head_dim),
-                self.rms_norm_eps,
-            )
+            norm = nn.gain(w["q_norm"], size), nn.gain(w["k_norm"], size), self.rms_norm_eps
             mixed = nn.attention(
-                batch,
-                w.name,
-                q,
-                k,
-                v,
-                rope=layer.rope,
-                qk_norm=norm,
-                norms_values=True,
-                scale=1.0,
-                window=window,
+                batch, w.name, q, k, v, rope=rope, qk_norm=norm, norms_values=True, scale=1.0, window=window
             )
         else:
-            w.skip(
-                "k_proj.weight", "v_proj.weight", "k_norm.weight"
-            )  # Published files hold them all the same.
             source, q = f"model.layers.{layer.source}.self_attn", self.norm(w["q_norm"], q)
-            mixed = nn.shared_attention(batch, source, q, rope=layer.rope, scale=1.0, window=window)
+            mixed = nn.shared_attention(batch, source, q, rope=rope, scale=1.0, window=window)
         return nn.linear(w["o_proj"], mixed, self.hidden_size, bias=self.attention_bias)
 
     def feed_forward(self, w: nn.Weights, x: Value, number: int) -> Value:
@@ -184,17 +167,17 @@ class Gemma4(Gemma3):
         dense = nn.gated_mlp(w["mlp"], normed, self.layers[number].intermediate_size, activation=ir.gelu_tanh)
         if not self.has_experts:
             return dense
+        sparse = self.norm(w["post_feedforward_layernorm_2"], self.mixture(w, x))
+        return self.norm(w["post_feedforward_layernorm_1"], dense) + sparse
+
+    def mixture(self, w: nn.Weights, x: Value) -> Value:
         gain = w.array("router.scale", self.hidden_size) * self.hidden_size**-0.5
-        routing = nn.route(
-            nn.router(w["router.proj"], ir.norm(x, gain, self.rms_norm_eps), self.experts), self.top_k
-        )
+        scores = nn.router(w["router.proj"], ir.norm(x, gain, self.rms_norm_eps), self.experts)
+        routing = nn.route(scores, self.top_k)
         scales = ir.take(w.array("router.per_expert_scale", self.experts), routing.chosen, checked=False)
         routing = replace(routing, weights=routing.weights * scales)
         normed = self.norm(w["pre_feedforward_layernorm_2"], x)
-        sparse = nn.gated_experts(w["experts"], normed, routing, self.moe_intermediate_size, "gelu_tanh")
-        return self.norm(w["post_feedforward_layernorm_1"], dense) + self.norm(
-            w["post_feedforward_layernorm_2"], sparse
-        )
+        return nn.gated_experts(w["experts"], normed, routing, self.moe_intermediate_size, "gelu_tanh")
 
     def norm(self, w: nn.Weights, x: Value) -> Value:
         return nn.rms_norm(w, x, self.rms_norm_eps)

@@ -23,6 +23,12 @@ class Phi3(Mistral):
     }
     gguf_architectures = ("phi3",)
 
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        # A longer context changes the rope for short texts too, so only the caller may choose one.
+        if self.rope and self.rope.longest_context:
+            self.max_position_embeddings = self.rope.longest_context
+
     def read_rope(self, config: Settings) -> nn.Rope:
         if (old := config.section("rope_scaling")).get("type") == "yarn":  # Its first name for longrope.
             config |= {"rope_scaling": old | {"type": "longrope"}}

@@ -64,11 +64,8 @@ def read_rope(config: Settings, head_dim: int, *, partial: bool = False) -> Rope
     if share != 1 and not partial and kind != "proportional":
         raise UnsupportedError("a partial_rotary_factor other than 1 is not implemented for this family")
     # The margin is for a share that was worked out from a count of channels.
-    if (
-        share > 1
-        or (channels := head_dim if kind == "proportional" else int(head_dim * share + 1e-9)) % 2
-        or not channels
-    ):
+    channels = head_dim if kind == "proportional" else int(head_dim * min(share, 1) + 1e-9)
+    if share > 1 or channels % 2 or not channels:
         raise FormatError(f"a partial_rotary_factor of {share} is not whole pairs of {head_dim} channels")
     trained = config.count("max_position_embeddings")
     original = config.count(

@@ -20,7 +20,6 @@ class Weights:
         self.name = ""
         self.forms: dict[str, Form] = {}
         """Every tensor that has been asked for."""
-        self._skipped: set[str] = set()
         self._tensors = tensors
         self._lora = lora
         self._adapted: set[str] = set()
@@ -52,10 +51,6 @@ class Weights:
         stored = planes[0] if isinstance(form, DType) else ir.dequantize_planes(form, planes)
         return self.replacement(name, shape) or stored
 
-    def skip(self, *names: str) -> None:
-        """Allow tensors that the model has no use for."""
-        self._skipped.update(map(self._path, names))
-
     def replacement(self, name: str, shape: Shape) -> Value | None:
         """The tensor as an adapter has it, if it has it whole."""
         values = self._lora.replacement(self._path(name), shape, self._adapted) if self._lora else None
@@ -69,7 +64,7 @@ class Weights:
         return find(self.name, shape, self._adapted)
 
     def require_all_used(self) -> None:
-        self._tensors.require_all_used(self.forms.keys() | self._skipped)
+        self._tensors.require_all_used(self.forms)
         if self._lora:
             self._lora.require_all_used(self._adapted)
 
