@@ -20,7 +20,8 @@ from rushlight.checkpoints.gguf_tensors import stored_as
 from rushlight.checkpoints.random_tensors import SHAPES
 from tests.support.checkpoints import shapes_of
 from tests.support.ggml_blocks import random_blocks
-from tests.support.gguf_files import FAMILIES, Writer, rope_settings
+from tests.support.gguf_files import Writer, rope_settings
+from tests.support.gguf_layouts import LAYOUTS, gemma4_tensors
 
 QUANTIZATIONS = ("Q4_0", "Q4_K_M", "Q8_0", "F16")
 # A prime. Rows are drawn once and repeated, since drawing them all would take minutes.
@@ -31,7 +32,7 @@ def write_gguf(config: dict[str, Any], path: Path, quantization: str = "Q4_0") -
     """Its vocabulary is made up, and has the real one's size."""
     if rope_settings(config)["rope_type"] == "llama3":  # GGUF keeps that in a tensor, and it costs no time.
         config = config | {"rope_scaling": None}
-    layout, vocabulary = FAMILIES[config["model_type"]], make_vocabulary(config["vocab_size"])
+    layout, vocabulary = LAYOUTS[config["model_type"]], make_vocabulary(config["vocab_size"])
     writer = Writer(path, gguf.MODEL_ARCH_NAMES[layout.architecture], use_temp_file=True)
     layout.settings(writer, config)
     writer.add_tokenizer_model("gpt2")
@@ -41,8 +42,15 @@ def write_gguf(config: dict[str, Any], path: Path, quantization: str = "Q4_0") -
     names = models.from_config(config).gguf_names()
     shapes = {stored_as(names, name).name: shape for name, shape in shapes_of(config).items()}
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
-    for name, shape in shapes.items():
+    for name, divisors in (
+        gemma4_tensors({}, config) if config["model_type"] == "gemma4_text" else {}
+    ).items():
+        writer.add_tensor(name, divisors.astype(np.float32))
+    for name, asked in shapes.items():
+        shape = tuple(size for size in asked if size > 1) or (1,)
         kind = _type_of(name, shape, quantization, config["num_hidden_layers"], is_head=name == head)
+        if config["model_type"] == "gpt_oss" and name.endswith("_exps.weight"):  # They are published only so.
+            kind = "MXFP4"
         writer.add_tensor(name, _tensor(name, shape, kind), raw_dtype=gguf.GGMLQuantizationType[kind])
     return writer.finish()
 

@@ -1,15 +1,14 @@
 """Mixtral, Qwen3 with experts and gpt-oss, in each way that their experts are stored."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
 import rushlight
-from tests.support import gguf_files
 from tests.support.checkpoints import write_json
 from tests.support.families import PROMPT, TinyModel
+from tests.support.gguf_layouts import LAYOUTS
 
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN3 = {
@@ -35,44 +34,6 @@ GPT_OSS = {
     },
 }
 SHORT = PROMPT[:30]
-
-
-def expert_settings(writer, config):
-    gguf_files.decoder_settings(writer, config)
-    writer.add_expert_count(config.get("num_local_experts") or config["num_experts"])
-    writer.add_expert_used_count(config["num_experts_per_tok"])
-    if config["model_type"] != "mixtral":
-        writer.add_expert_feed_forward_length(
-            config.get("moe_intermediate_size", config["intermediate_size"])
-        )
-    if config["model_type"] == "gpt_oss":
-        writer.add_sliding_window(config["sliding_window"])
-
-
-def gpt_oss_tensors(tensors, config):
-    changed = dict(tensors)
-    for layer in range(config["num_hidden_layers"]):
-        theirs, ours = f"model.layers.{layer}", f"blk.{layer}"
-        changed[f"{ours}.attn_sinks.weight"] = changed.pop(f"{theirs}.self_attn.sinks")
-        changed[f"{ours}.post_attention_norm.weight"] = changed.pop(
-            f"{theirs}.post_attention_layernorm.weight"
-        )
-        for kind, suffix in (("weight", ""), ("bias", "_bias")):
-            both, down = (changed.pop(f"{theirs}.mlp.experts.{n}_proj{suffix}") for n in ("gate_up", "down"))
-            for role, x in (("gate", both[..., ::2]), ("up", both[..., 1::2]), ("down", down)):
-                changed[f"{ours}.ffn_{role}_exps.{kind}"] = np.ascontiguousarray(np.moveaxis(x, -1, 1))
-    return changed
-
-
-LAYOUTS = {
-    "mixtral": gguf_files.Family(
-        gguf.MODEL_ARCH.LLAMA,
-        expert_settings,
-        lambda x, config: gguf_files.stacked_experts(gguf_files.llama_tensors(x, config), config),
-    ),
-    "qwen3_moe": gguf_files.Family(gguf.MODEL_ARCH.QWEN3MOE, expert_settings, gguf_files.stacked_experts),
-    "gpt_oss": gguf_files.Family(gguf.MODEL_ARCH.GPT_OSS, expert_settings, gpt_oss_tensors),
-}
 
 
 def each(*configs):

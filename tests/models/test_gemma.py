@@ -1,20 +1,13 @@
 """Gemma 2, 3 and 4, with the options of the published models, against Transformers and llama.cpp."""
 
-from dataclasses import replace
-
-import gguf
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import rushlight
 from rushlight import models
-from rushlight.llm.source import read_source
-from rushlight.plan.profile import FAST
 from tests.support.families import PROMPT, SIZES, TinyModel
-from tests.support.gguf_files import Family, decoder_settings
+from tests.support.gguf_layouts import FULL, LAYOUTS, SLIDING
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 GEMMA = {"sliding_window": 9, "tie_word_embeddings": True}
 GEMMA_4 = GEMMA | {
@@ -72,70 +65,8 @@ FORMS = {
 }
 
 
-def gemma2_settings(writer, config):
-    decoder_settings(writer, config)
-    writer.add_sliding_window(config["sliding_window"])
-    writer.add_attn_logit_softcapping(config["attn_logit_softcapping"])
-    writer.add_final_logit_softcapping(config["final_logit_softcapping"])
-
-
-def gemma3_settings(writer, config):
-    decoder_settings(writer, config | {"rope_theta": 1e6})
-    writer.add_sliding_window(config["sliding_window"])
-    writer.add_rope_freq_base_swa(config["rope_local_base_freq"])
-
-
-def gemma4_settings(writer, config):
-    ropes, slides = config["rope_parameters"], [kind == SLIDING for kind in config["layer_types"]]
-    shared, width = config.get("num_kv_shared_layers", 0), config["intermediate_size"]
-    if config.get("use_double_wide_mlp"):
-        width = [width] * (len(slides) - shared) + [2 * width] * shared
-    key_heads = config["num_key_value_heads"]
-    if "num_global_key_value_heads" in config:
-        key_heads = [key_heads if x else config["num_global_key_value_heads"] for x in slides]
-    full = {"head_dim": config["global_head_dim"], "rope_parameters": ropes[FULL]}
-    decoder_settings(writer, config | full | {"intermediate_size": width, "num_key_value_heads": key_heads})
-    writer.add_rope_dimension_count(config["global_head_dim"])
-    for add in (writer.add_key_length_swa, writer.add_value_length_swa, writer.add_rope_dimension_count_swa):
-        add(config["head_dim"])
-    writer.add_rope_freq_base_swa(ropes[SLIDING]["rope_theta"])
-    writer.add_sliding_window(config["sliding_window"])
-    writer.add_sliding_window_pattern(slides)
-    writer.add_final_logit_softcapping(config["final_logit_softcapping"])
-    writer.add_shared_kv_layers(shared)
-    writer.add_embedding_length_per_layer_input(config["hidden_size_per_layer_input"])
-    if config.get("enable_moe_block"):
-        writer.add_expert_count(config["num_experts"])
-        writer.add_expert_used_count(config["top_k_experts"])
-        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-
-
-def with_whole_gains(tensors, _config):
-    return {name: x + 1 if name.endswith("norm.weight") else x for name, x in tensors.items()}
-
-
-def gemma4_tensors(tensors, config):
-    scales = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
-    pairs = config["global_head_dim"] // 2
-    turning = pairs * config["rope_parameters"][FULL]["partial_rotary_factor"]
-    changed = {"rope_freqs.weight": np.where(np.arange(pairs) < turning, 1, 1e30)}
-    for name, x in tensors.items():
-        if (own := name.split(".", 3)[-1]) in scales:
-            changed[f"blk.{name.split('.')[2]}.{scales[own]}"] = x
-        else:
-            changed[name.removesuffix(".weight") + ".weight"] = x
-    return changed
-
-
-LAYOUTS = {
-    "gemma 2": Family(gguf.MODEL_ARCH.GEMMA2, gemma2_settings, with_whole_gains),
-    "gemma 3": Family(gguf.MODEL_ARCH.GEMMA3, gemma3_settings, with_whole_gains),
-    "gemma 4": Family(gguf.MODEL_ARCH.GEMMA4, gemma4_settings, gemma4_tensors),
-}
-
-
-def as_gguf(model, form, **options):
-    return model.gguf(family=LAYOUTS[form[: len("gemma 4")]], **options)
+def as_gguf(model, form):
+    return model.gguf(family=LAYOUTS[FORMS[form].get("text_config", FORMS[form])["model_type"]])
 
 
 def add_unread_tensors(file):
@@ -182,14 +113,6 @@ def test_llama_cpp_agrees(form, tmp_path):
     """Its GELU looks up halves in a table."""
     model = TinyModel(tmp_path, FORMS[form], as_given=True)
     model.check_llama_cpp(as_gguf(model, form), atol=2e-2)
-
-
-@pytest.mark.slow
-def test_e4b_at_its_published_size_plans_few_dispatches_and_shaders():
-    roomy = replace(FAST, storage_buffers=16, binding_bytes=1 << 30)
-    plan = read_source("gemma-4-e4b", random_shapes=True).compile(roomy, None).plan
-    assert len(plan.methods["forward"].steps) <= 11 * 42
-    assert len(plan.shaders) < 120
 
 
 @pytest.mark.heavy

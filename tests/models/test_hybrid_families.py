@@ -12,6 +12,7 @@ from rushlight.llm.source import read_source
 from rushlight.plan.profile import BASELINE, FAST, SOFTWARE
 from tests.support import gguf_files
 from tests.support.families import PROMPT, SIZES, TinyModel
+from tests.support.gguf_layouts import LAYOUTS, qwen_settings, qwen_tensors
 from tests.support.hybrids import LFM2, QWEN3_5
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -28,82 +29,9 @@ SHORT = PROMPT[:30]
 slow = pytest.mark.slow
 
 
-def expert_settings(writer, config):
-    if "num_experts" in config:
-        writer.add_expert_count(config["num_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-
-
-def qwen_settings(writer, config):
-    gguf_files.decoder_settings(writer, config)
-    expert_settings(writer, config)
-    if "num_experts" in config:
-        writer.update({"qwen35moe.feed_forward_length": None})
-        writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
-    writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
-    writer.add_ssm_state_size(config["linear_key_head_dim"])
-    writer.add_ssm_group_count(config["linear_num_key_heads"])
-    writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
-    writer.add_ssm_inner_size(config["linear_value_head_dim"] * config["linear_num_value_heads"])
-    writer.add_full_attention_interval(config["layer_types"].index("full_attention") + 1)
-    writer.add_rope_dimension_count(config["head_dim"] // 4)
-    writer.add_rope_dimension_sections([*config["rope_parameters"]["mrope_section"], 0])
-
-
-def qwen_tensors(tensors, config):
-    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-    keys = 2 * key_heads * config["linear_key_head_dim"]
-
-    def tiled(x):
-        each = np.split(x, heads)
-        sharing = heads // key_heads
-        return np.concatenate([each[h % key_heads * sharing + h // key_heads] for h in range(heads)])
-
-    changed = {}
-    for name, x in gguf_files.stacked_experts(tensors).items():
-        match name.partition(".linear_attn.")[2]:
-            case "in_proj_qkv.weight" | "conv1d.weight":
-                x = np.concatenate([x[:keys], tiled(x[keys:])]).squeeze()
-            case "in_proj_z.weight" | "in_proj_a.weight" | "in_proj_b.weight":
-                x = tiled(x)
-            case "A_log":
-                x = -np.exp(tiled(x))
-            case "dt_bias":
-                name, x = name.replace("dt_bias", "dt_proj.bias"), tiled(x)
-            case "out_proj.weight":
-                x = np.ascontiguousarray(tiled(x.T).T)
-            case "" if name.endswith("norm.weight"):
-                x = x + 1
-        changed[name] = x[0] if "shared_expert_gate" in name else x
-    return changed
-
-
-def lfm2_settings(writer, config):
-    key_heads = [config["num_key_value_heads"] * (kind != "conv") for kind in config["layer_types"]]
-    own = {"num_key_value_heads": key_heads, "rms_norm_eps": config["norm_eps"]}
-    gguf_files.decoder_settings(writer, config | own | {"intermediate_size": 96})
-    writer.add_shortconv_l_cache(config["conv_L_cache"])
-    expert_settings(writer, config)
-    if "num_experts" in config:
-        writer.add_leading_dense_block_count(config["num_dense_layers"])
-        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
-
-
-def lfm2_tensors(tensors, _config):
-    return {
-        name + ".bias" * name.endswith("expert_bias"): x.squeeze()
-        for name, x in gguf_files.stacked_experts(tensors).items()
-    }
-
-
-LAYOUTS = {
-    "qwen3_5_text": gguf_files.Family(gguf.MODEL_ARCH.QWEN35, qwen_settings, qwen_tensors),
-    "qwen3_5_moe_text": gguf_files.Family(gguf.MODEL_ARCH.QWEN35MOE, qwen_settings, qwen_tensors),
-    "lfm2": gguf_files.Family(gguf.MODEL_ARCH.LFM2, lfm2_settings, lfm2_tensors),
-    "lfm2_moe": gguf_files.Family(gguf.MODEL_ARCH.LFM2MOE, lfm2_settings, lfm2_tensors),
-}
-each_family = pytest.mark.parametrize("config", [QWEN3_5, QWEN3_5_MOE, LFM2, LFM2_MOE], ids=list(LAYOUTS))
+each_family = pytest.mark.parametrize(
+    "config", [QWEN3_5, QWEN3_5_MOE, LFM2, LFM2_MOE], ids=lambda config: config["model_type"]
+)
 
 
 def test_qwen3_5_as_published_with_a_vision_tower_and_a_draft_layer(tmp_path, device):

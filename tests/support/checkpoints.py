@@ -62,7 +62,7 @@ class _Shapes(Tensors):
         self.asked = {}
 
     def __contains__(self, name):
-        return False
+        return name.endswith((".mlp.gate.weight", ".layer_scalar"))  # Of those that a model may do without.
 
     def form(self, name, shape, *, is_matrix):
         self.asked[name] = shape

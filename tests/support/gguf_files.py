@@ -2,7 +2,7 @@
 
     python -m tests.support.gguf_files NAME_OR_FOLDER model.gguf [PRE_TOKENIZER]
 
-A new family is one `Family`: an entry of `FAMILIES`, or the `family` that its own test gives.
+A new family is one `Family`: an entry of `FAMILIES`, or a `family` such as those in `gguf_layouts`.
 """
 
 import json

@@ -11,7 +11,10 @@ from rushlight.cli import options
 from rushlight.cli.language import loading_options
 from rushlight.core.errors import InputError
 
-_MODEL = f"{options.LLM_NAMES}; or, for random weights, llama-3.2-1b, llama-3.1-8b or qwen3-0.6b."
+_MODEL = (
+    f"{options.LLM_NAMES}; or, for random weights, llama-3.2-1b, llama-3.1-8b, qwen3-0.6b, qwen3-30b-a3b, "
+    "qwen3.5-9b, gemma-4-e4b or gpt-oss-20b."
+)
 
 
 def bench(

@@ -1,0 +1,62 @@
+"""The models that the benchmarks name, at their published widths."""
+
+import subprocess
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from benchmarks.random_gguf import write_gguf
+from rushlight.checkpoints.random_tensors import SHAPES
+from rushlight.llm.source import read_source
+from rushlight.plan.profile import Profile
+
+H100 = Profile(
+    "native",
+    storage_buffers=32,
+    binding_bytes=2**31 - 16,
+    workgroup_bytes=48 << 10,
+    invocations=1024,
+    f16=True,
+    subgroups=True,
+    matrix_size=16,
+    matrix_lanes=32,
+    narrowest_subgroup=32,
+)
+CUTS = {
+    "qwen3.5-9b": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "gemma-4-e4b": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 1024,
+    },
+    "qwen3-30b-a3b": {"num_hidden_layers": 2, "num_experts": 16},
+    "gpt-oss-20b": {"num_hidden_layers": 2, "num_local_experts": 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "steps_a_layer"),
+    [
+        pytest.param("gemma-4-e4b", 11, marks=pytest.mark.slow),
+        *(pytest.param(name, 12, marks=pytest.mark.heavy) for name in CUTS if name != "gemma-4-e4b"),
+    ],
+)
+def test_its_plan_has_few_steps_and_its_layers_share_shaders(name, steps_a_layer):
+    plan = read_source(name, random_shapes=True).compile(H100, None).plan
+    layers = SHAPES[name]["num_hidden_layers"]
+    assert len(plan.methods["forward"].steps) <= steps_a_layer * layers
+    assert max(Counter(shader.kernel for shader in plan.shaders).values()) < layers
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CUTS)
+def test_both_runtimes_take_its_random_gguf_file(name, tmp_path):
+    """It needs llama.cpp's programs on PATH."""
+    file = write_gguf(SHAPES[name] | CUTS[name] | {"vocab_size": 1024}, tmp_path / "model.gguf", "Q4_K_M")
+    assert read_source(file).compile(H100, None).plan.weight_bytes > 0.9 * file.stat().st_size
+    options = ["--prompt", "Hi", "--ctx-size", "64", "--device", "none", "--threads", "1", "--save-logits"]
+    subprocess.run(["llama-debug", "--model", file, *options, "--logits-output-dir", tmp_path], check=True)
+    logits = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
+    assert logits.shape == (1024,) and 0.1 < logits.std() < 10
