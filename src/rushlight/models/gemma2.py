@@ -39,7 +39,7 @@ class Gemma2(Llama):
         "is_causal": (True,),
         "per_layer_config": ({},),
     }
-    gguf_architectures = ("gemma2",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("gemma2",)
     layers_of_27b: ClassVar[int] = 46
 
     def __init__(self, config: Settings) -> None:
