@@ -109,6 +109,15 @@ def test_steering_costs_no_dispatch_and_leaves_nothing_for_the_next_request(llm)
     assert llm.last_run.dispatches == kernels
 
 
+def test_steering_fits_in_the_first_kernel_under_a_browsers_limit_on_bindings(llm, folder):
+    options = {"temperature": 1, "seed": 0, "max_tokens": 3, "regex": "[a-z]+", "presence_penalty": 1}
+    with rushlight.Device(profile="baseline") as device:
+        limited = rushlight.LLM(folder, weights="f32", kv_cache="f32", context=16, device=device)
+        assert limited.generate(PROMPT, **options) == llm.generate(PROMPT, **options)
+        kernels = [dispatch.kernel for dispatch in limited.last_run.dispatches]
+    assert "gemv" in kernels[kernels.index("sample_survey") - 1]
+
+
 def test_a_model_may_suppress_tokens_and_name_its_end_in_its_text_config(llm, tmp_path, device):
     usual = llm.generate(PROMPT, max_tokens=1, logprobs=3).logprobs[0].top
     first, second, third = usual

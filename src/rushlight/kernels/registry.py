@@ -60,7 +60,7 @@ FAMILIES: dict[type[Primitive], Family] = {
     Butterflies: Family(butterfly_routes),
     Eliminate: Family(eliminate_routes),
     Substitute: Family(substitute_routes, rereads=1),
-    Sample: Family(sample_routes, spare_bindings=2),
+    Sample: Family(sample_routes, spare_bindings=1),  # Its first dispatch does not bind the result.
     Likeliest: Family(likeliest_routes, spare_bindings=1),
     Softmax: Family(rescale_routes),
     Norm: Family(rescale_routes),
