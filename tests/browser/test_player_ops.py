@@ -63,6 +63,14 @@ def manifest_cases(device):
             yield entry.name, read_model(entry.pte, None, **options), script
 
 
+def exported_cases(device):
+    from tests.support.op_cases import ALSO_EXPORTED, through_export_pte
+
+    for name in ALSO_EXPORTED:
+        pte, script = through_export_pte(name)
+        yield name, read_model(pte, None, "f16", "f32"), script
+
+
 def compiled_cases(device):
     """Those that have no `.pte`, and so no place in the manifest."""
     from rushlight.testing.golden import trace_case
@@ -80,6 +88,7 @@ def compiled_cases(device):
     ("cases", "profile"),
     [
         pytest.param(manifest_cases, "software", marks=pytest.mark.slow),
+        pytest.param(exported_cases, "software", marks=pytest.mark.slow),
         pytest.param(manifest_cases, "baseline", marks=pytest.mark.heavy),
         pytest.param(manifest_cases, "fast", marks=pytest.mark.heavy),
         pytest.param(compiled_cases, "software", marks=pytest.mark.heavy),

@@ -52,7 +52,7 @@ def nested(x):
 
 @suite()
 def control():
-    yield Case("recurrent", Recurrent(), [randn(ROWS, 4), randn(4)], via="portable")
+    yield Case("recurrent", Recurrent(), [randn(ROWS, 4), randn(4)], via="compile")
     x = values([[1, 2], [3, -4], [5, 6.0]])
     calls = [
         Call(),
@@ -60,19 +60,10 @@ def control():
         Call(x * values([1.0, 0.0])),
         Call(None, values([-9, 0]), error="range"),
     ]
-    yield Case("branches", branches, [x, values([2, 0])], calls=[*calls, Call()], via="portable")
+    yield Case("branches", branches, [x, values([2, 0])], calls=[*calls, Call()], via="compile")
     calls = [Call(), Call(values(1)), Call(values(2**30 + 1), error="32-bit"), Call(values(27))]
     yield Case("collatz", collatz, [values(6)], calls=calls, via="compile")
     yield Case("nested", nested, [randn(5)], via="compile", heavy=True)
-    yield Case("recurrent_compiled", Recurrent(), [randn(ROWS, 4), randn(4)], via="compile", heavy=True)
-    yield Case(
-        "branches_compiled",
-        branches,
-        [x, values([2, 0])],
-        calls=[Call(), Call(-x)],
-        via="compile",
-        heavy=True,
-    )
     yield Case(
         "on_a_size",
         lambda x: torch.cond(x.shape[0] > 30, torch.sin, torch.cos, (x,)),
@@ -113,7 +104,7 @@ def data_sizes():
     x, i = randn(ROWS, 5), integers(9, high=6)
     none, every = randn(ROWS, 5, mean=-99), randn(ROWS, 5, mean=9)
     calls = [Call(), Call(none, integers(9, high=1), rows=3), Call(every), Call(rows=5)]
-    yield Case("selected", selected, [x, i], calls=calls, via="portable")
+    yield Case("selected", selected, [x, i], calls=calls, via="compile")
     yield Case(
         "counted", counted, [integers(12, high=3)], calls=[Call(), Call(integers(12, high=1))], via="compile"
     )

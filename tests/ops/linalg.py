@@ -38,7 +38,7 @@ def options(a, b):
 
 @suite()
 def matrices():
-    yield Case("factored", factored, [randn(BATCH, 3, 3), randn(3, 2)], via="portable")
+    yield Case("factored", factored, [randn(BATCH, 3, 3), randn(3, 2)], via="compile")
     yield Case("options", options, [randn(2, 3, 3), randn(3, 2)], via="compile", heavy=True)
     size = Dim("size", min=2, max=64)
     inputs = [randn(2, size, size, std=0.3), randn(size, 2)]

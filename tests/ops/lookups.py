@@ -170,7 +170,7 @@ def counts():
             "index_reduce": x.index_reduce(0, i.abs(), x[:4], "amax", include_self=False),
         }
 
-    yield Case("counted", counted, [randn(6, 9), values([3, -1, 3, 0])], via="portable")
+    yield Case("counted", counted, [randn(6, 9), values([3, -1, 3, 0])], via="compile")
     yield Case(
         "many_bins",
         lambda x: x.histc(4096, 0, 4096),

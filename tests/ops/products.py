@@ -77,7 +77,7 @@ def pairs():
             a.logcumsumexp(1),
         )
 
-    yield Case("compared", compared, [randn(3, 4), randn(3, 4), randn(2, 3, 4)], via="portable")
+    yield Case("compared", compared, [randn(3, 4), randn(3, 4), randn(2, 3, 4)], via="compile")
     edges = values([-inf, -inf, 1e30, 0.0, -1e-30, inf, inf, nan])
     yield Case(
         "at_the_edges",

@@ -40,5 +40,5 @@ def in_place(x):
 # The golden is PyTorch's own draw. The tolerance is about five standard deviations of the difference.
 @suite(atol=0.05, rtol=0, golden_dtype="float32")
 def randomness():
-    yield Case("exportable", exportable, [uniform(COUNT)], via="portable")
+    yield Case("exportable", exportable, [uniform(COUNT)], via="compile")
     yield Case("in_place", in_place, [uniform(COUNT)], via="compile")

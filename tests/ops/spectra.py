@@ -70,9 +70,8 @@ def round_trip(x):
 
 @suite()
 def spectra():
-    yield Case("rotary", Rotary(), [randn(BATCH, 6), randn(BATCH, 3, dtype="complex64")], via="portable")
+    yield Case("rotary", Rotary(), [randn(BATCH, 6), randn(BATCH, 3, dtype="complex64")], via="compile")
     yield Case("transforms", transforms, [randn(2, 30)], via="compile")
-    yield Case("from_a_file", planes, [randn(2, 3, 4)], via="portable", heavy=True)
     heavy = {"via": "compile", "heavy": True}
     yield Case("arithmetic", arithmetic, [randn(3, 3, dtype="complex64"), randn(3, 3)], **heavy)
     yield Case("planes", planes, [randn(11, 7, 26)], **heavy)

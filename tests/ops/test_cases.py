@@ -19,7 +19,7 @@ from rushlight.ops import LOWERINGS, Lowering
 from rushlight.testing.driver import play, replay
 from rushlight.testing.golden import trace_case
 from tests.support.adapters import on_swiftshader
-from tests.support.op_cases import exported, manifest_folder, op_cases
+from tests.support.op_cases import ALSO_EXPORTED, exported, manifest_folder, op_cases, through_export_pte
 
 LIGHT = [name for name, case in op_cases().items() if not case.heavy]
 HEAVY = [pytest.param(name, marks=pytest.mark.heavy) for name in op_cases() if name not in LIGHT]
@@ -78,6 +78,13 @@ def union(attribute, device):
 def test_case(name, device):
     problems = trial(name, device).problems
     assert not problems, "\n".join(problems)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALSO_EXPORTED)
+def test_case_through_export_pte(name, device):
+    pte, script = through_export_pte(name)
+    assert play(script, functools.partial(rushlight.load, pte), device).problems == []
 
 
 def test_every_lowering_has_a_case(device):
