@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.storage import has_memory
-from rushlight.frontends.export.tensors import held_tensor, mutated_targets
+from rushlight.frontends.export.tensors import held_tensor, identity_of, mutated_targets
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def shared_tensors(
     changed = [
         used[method].get(target) for method in programs for target in mutated_targets(programs[method])
     ]
-    states = {_identity(tensor) for tensor in changed if tensor is not None}
+    states = {identity_of(tensor) for tensor in changed if tensor is not None}
     _refuse_overlaps(used, written)
     _warn_of_copies(used, states)
 
@@ -41,18 +41,18 @@ def shared_tensors(
     weights: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
     for method, tensors in used.items():
         for target, tensor in tensors.items():
-            if (identity := _identity(tensor)) in names:
+            if (identity := identity_of(tensor)) in names:
                 continue
             names[identity] = f"{method}.{target}"
             if identity not in states:  # Programs that were saved apart each bring a copy of a weight.
                 alike = weights[target, tensor.shape, tensor.dtype]
                 alike.append(tensor)
                 twin = next((other for other in alike[:-1] if torch.equal(other, tensor)), tensor)
-                names[identity] = names[_identity(twin)]
+                names[identity] = names[identity_of(twin)]
     return {
         method: Sharing(
-            {target: names[_identity(tensor)] for target, tensor in tensors.items()},
-            frozenset(target for target, tensor in tensors.items() if _identity(tensor) in states),
+            {target: names[identity_of(tensor)] for target, tensor in tensors.items()},
+            frozenset(target for target, tensor in tensors.items() if identity_of(tensor) in states),
         )
         for method, tensors in used.items()
     }
@@ -72,10 +72,10 @@ def _refuse_overlaps(
     views: defaultdict[int, defaultdict[str, set[Hashable]]] = defaultdict(lambda: defaultdict(set))
     for method, tensors in used.items():
         for tensor in (*tensors.values(), *written[method]):
-            views[tensor.untyped_storage().data_ptr()][method].add(_identity(tensor))
-    held = {method: set(map(_identity, tensors.values())) for method, tensors in used.items()}
+            views[tensor.untyped_storage().data_ptr()][method].add(identity_of(tensor))
+    held = {method: set(map(identity_of, tensors.values())) for method, tensors in used.items()}
     for tensor in (tensor for tensors in written.values() for tensor in tensors):
-        users, identity = views[tensor.untyped_storage().data_ptr()], _identity(tensor)
+        users, identity = views[tensor.untyped_storage().data_ptr()], identity_of(tensor)
         if len(users) > 1 and not all(seen == {identity} <= held[method] for method, seen in users.items()):
             raise UnsupportedError(
                 f"the methods {' and '.join(users)} change or read views of one tensor's memory "
@@ -88,7 +88,7 @@ def _warn_of_copies(used: Mapping[str, Mapping[str, torch.Tensor]], states: set[
     """Two modules' own buffers look just like one buffer that has been through `torch.export.save`."""
     by_name: defaultdict[str, set[Hashable]] = defaultdict(set)
     for target, tensor in (item for tensors in used.values() for item in tensors.items()):
-        by_name[target].add(_identity(tensor))
+        by_name[target].add(identity_of(tensor))
     for target, identities in by_name.items():
         if len(identities) > 1 and identities & states:
             logging.getLogger("rushlight").warning(
@@ -96,7 +96,3 @@ def _warn_of_copies(used: Mapping[str, Mapping[str, torch.Tensor]], states: set[
                 "writes; to share it, export them from the same tensor",
                 target,
             )
-
-
-def _identity(tensor: torch.Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

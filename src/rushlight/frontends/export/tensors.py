@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 def as_arrays(items: Iterable[Any]) -> list[Any]:
     return [to_numpy(item) if isinstance(item, torch.Tensor) else item for item in items]
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """What two tensors share if they are one. A conjugate lies in its original's memory."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def held_tensor(program: ExportedProgram, target: str) -> Any:

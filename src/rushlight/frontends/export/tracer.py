@@ -31,7 +31,7 @@ from rushlight.frontends.export.names import (
 from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.storage import check_strided
 from rushlight.frontends.export.symbols import Symbols
-from rushlight.frontends.export.tensors import dtype_of, held_tensor, mutated_targets, to_numpy
+from rushlight.frontends.export.tensors import dtype_of, held_tensor, identity_of, mutated_targets, to_numpy
 from rushlight.ir.control import Block
 from rushlight.ir.measuring import ANY_INTEGER, read_number
 from rushlight.ir.tracing import FIRST_CAPACITY
@@ -222,7 +222,7 @@ class _Tracer:
             return self._states[spec.target]
         if tensor.numel() <= 1:
             return ir.constant(to_numpy(tensor))
-        key = self._keys.setdefault((tensor.data_ptr(), shape, tensor.stride(), dtype), name)
+        key = self._keys.setdefault(identity_of(tensor), name)
         return ir.Constant(key, shape, dtype, partial(to_numpy, tensor))()
 
     def _call(self, node: Node) -> Any:

@@ -31,7 +31,7 @@ function inputFields({ dtype, largest }, position) {
     if (sizes.length !== largest.length || sizes.some((size, axis) => size < 0 || size > largest[axis])) {
       throw new Error(`input ${position} must have a shape within [${largest.join(", ")}]`);
     }
-    const length = sizes.reduce((count, size) => count * size, 1);
+    const length = sizes.reduce((count, size) => count * size, dtype.includes("complex") ? 2 : 1);
     return { shape: sizes, data: Array.from({ length }, (_, index) => pattern[index % pattern.length]) };
   };
   return { element, read };
