@@ -30,8 +30,8 @@ def exportable(x):
 
 
 def in_place(x):
-    q = x[:8].view(1, 2, 4).expand(COUNT // 2, 2, 4)
-    attended = F.scaled_dot_product_attention(q, q, q, dropout_p=0.2, is_causal=True)[..., 0].flatten()
+    keys = x[:2, None]
+    attended = F.scaled_dot_product_attention(x[:, None], keys, keys, dropout_p=0.2, is_causal=True)[:, 0]
     return moments(
         x.clone().normal_(0.5, 0.5), x.clone().log_normal_(-1, 0.5), x.clone().bernoulli_(0.3), attended
     )

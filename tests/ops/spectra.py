@@ -51,7 +51,7 @@ def arithmetic(z, x):
 def transforms(x):
     spectrum = fft.rfft(x, norm="ortho")
     added = torch.ops.aten.unfold_backward(x.view(4, 3, 5), [11, 3], 0, 5, 2)
-    return added, spectrum, fft.irfft(spectrum * (fft.rfftfreq(30) + fft.fftfreq(16)))
+    return added, fft.ifft(spectrum[:, :4]), fft.irfft(spectrum * (fft.rfftfreq(30) + fft.fftfreq(16)))
 
 
 def planes(x):

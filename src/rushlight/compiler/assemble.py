@@ -165,7 +165,8 @@ class _MethodAssembler:
             self._steps_in_flow = len(self._steps)
 
     def _guard(self, guard: Guard) -> schema.Guard:
-        return schema.Guard(*map(self._integers.register, (guard.left, guard.right)), guard.message)
+        register = self._integers.register
+        return schema.Guard(register(guard.left), register(guard.right), guard.message)
 
     def _symbol(self, symbol: Symbol) -> schema.Symbol:
         if at := self._graph.symbols.get(symbol):

@@ -73,7 +73,7 @@ def _radices(length: int) -> list[int] | None:
 
 
 def _roots(length: int) -> Array:
-    return np.exp(np.arange(length) * (-1j * math.tau / length)).astype(np.complex64).view(np.float32)
+    return np.asarray(np.exp(np.arange(length) * (-1j * math.tau / length)), np.complex64).view(np.float32)
 
 
 def _by_convolution(x: Value) -> Value:

@@ -57,7 +57,7 @@ class Node:
         check_time()
         refuse_complex(*(x.dtype for x in inputs))
         self.op = op
-        self.inputs = tuple(inputs)
+        self.inputs: tuple[Value, ...] = tuple(inputs)
         inferred = op.infer(*inputs)
         types = inferred if isinstance(inferred, list) else [inferred]
         self.outputs = tuple(Value(self, *type_) for type_ in types)

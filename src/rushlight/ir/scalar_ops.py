@@ -66,7 +66,8 @@ def _asserted(holds: Array) -> Array:
 def _threefry(*words: Array) -> Array:
     key_low, key_high, position, stream = (word.astype(np.uint32) for word in words)
     keys = key_low, key_high, key_low ^ key_high ^ np.uint32(0x1BD11BDA)
-    a, b = position + key_low, stream + key_high
+    a: Array = position + key_low
+    b: Array = stream + key_high
     for count in range(1, 6):
         for turn in (13, 15, 26, 6) if count % 2 else (17, 29, 16, 24):
             a = a + b

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
-from rushlight.frontends.export.names import every_node, lowering_name, tensor_op
+from rushlight.frontends.export.names import every_node, is_control_flow, lowering_name, tensor_op
 from rushlight.frontends.export.optimizer_steps import with_functional_steps
 from rushlight.frontends.export.rules import LINALG_RULES
 from rushlight.ops import LOWERINGS, require_lowerings
@@ -76,4 +76,8 @@ def apply_every_rule(program: ExportedProgram, rules: Rules) -> ExportedProgram:
             warnings.simplefilter("ignore", FutureWarning)  # Torch warns of its own use of pytrees.
             return program.run_decompositions(rules)
     except Exception as error:
+        if "is not functional" in str(error) and any(map(is_control_flow, every_node(program))):
+            raise UnsupportedError(
+                "a branch or a loop changes a tensor from outside it; return the new value instead"
+            ) from error
         raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error
