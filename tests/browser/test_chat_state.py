@@ -37,6 +37,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
         pytest.param(QWEN3_5, "software", marks=pytest.mark.slow),
         pytest.param(QWEN3_5, "baseline", marks=pytest.mark.heavy),
         pytest.param(LFM2, "software", marks=pytest.mark.heavy),
+        pytest.param({"model_type": "gpt2", "num_hidden_layers": 1}, "software", marks=pytest.mark.heavy),
         pytest.param(
             QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text"}, "software", marks=pytest.mark.heavy
         ),

@@ -28,7 +28,8 @@ slow, heavy = pytest.mark.slow, pytest.mark.heavy
             {"model_type": "cohere2", "sliding_window": 9, "sliding_window_pattern": 2}, marks=heavy
         ),
         pytest.param({"model_type": "gpt_neox"}, marks=heavy),
-        pytest.param(GPT2, marks=heavy),
+        pytest.param({"model_type": "opt", "num_hidden_layers": 1, "ffn_dim": 64}, marks=heavy),
+        pytest.param({"model_type": "bloom", "num_hidden_layers": 1}, marks=heavy),
     ],
     ids=lambda config: config["model_type"],
 )

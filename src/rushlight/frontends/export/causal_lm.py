@@ -101,7 +101,8 @@ class CausalLM:
 class _Layer(StaticLayer):  # type: ignore[misc]
     """A static cache of which attention sees only the part in use. It lies as the kernels want it."""
 
-    cumulative_length: torch.Tensor
+    cumulative_length: Any
+    """A number, as in a dynamic cache, so that models can take sizes from it."""
 
     def __init__(self, keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> None:
         super().__init__(_LEAST_SIZE if keys is None else keys.shape[1])
@@ -150,7 +151,7 @@ def _arguments(
     torch._check(start >= 0)
     torch._check(start + tokens.shape[1] <= context)
     for layer in layers:
-        layer.start, layer.cumulative_length = start, position[0]
+        layer.start = layer.cumulative_length = start
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {"input_ids": tokens, "use_cache": True, name: Cache(layers=list(layers))}
 
