@@ -73,7 +73,7 @@ def test_the_transcribing_page_takes_a_file_or_the_microphone(page, site, transc
     def choose(data):
         page.set_input_files("#file", {"name": "talk.wav", "mimeType": "audio/wav", "buffer": data})
 
-    file = as_file(np.concatenate([np.zeros(RATE), warble(1.2)]), subtype="FLOAT")
+    file = as_file(np.concatenate([np.zeros(RATE), warble(0.8), warble(0.4)]), subtype="FLOAT")
     expected = transcriber.transcribe(file)
     page.goto(f"{site.url}/whisper/")
     page.wait_for_selector("#open:enabled")
@@ -111,7 +111,7 @@ def test_windows_and_subtitles_follow_pythons_rules(page, transcriber):
     script = """async ([windows, segments]) => {
       const { splitWindow } = await import("/whisper/windows.js");
       const { subtitles } = await import("/whisper/subtitles.js");
-      const split = windows.map(([tokens, length, isLast]) => splitWindow(tokens, 10_000, length, isLast));
+      const split = windows.map(([tokens, length, ending]) => splitWindow(tokens, 10_000, length, ending));
       return [split, subtitles(segments, "srt"), subtitles(segments, "vtt")];
     }"""
     segments = [

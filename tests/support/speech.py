@@ -11,27 +11,30 @@ import soxr
 
 RATE = 16_000
 
-# Tokens, of which 10,000 is the first timestamp; the length; whether it is the last; the pieces; the advance.
+# Tokens, of which 10,000 is the first timestamp; the length; what it ends in; the pieces; the advance.
 _ONE = [10_000, 1, 2, 10_400]
 WINDOWS = {
-    "a sentence left open": ([*_ONE, 10_450, 3], 1500, False, [(0, 400, [1, 2])], 400),
-    "a sentence closed at the edge": ([*_ONE, 10_400, 3, 11_490], 1500, False, [(0, 400, [1, 2])], 400),
+    "a sentence left open": ([*_ONE, 10_450, 3], 1500, "speech", [(0, 400, [1, 2])], 400),
+    "a sentence closed at the edge": ([*_ONE, 10_400, 3, 11_490], 1500, "speech", [(0, 400, [1, 2])], 400),
     "speech that ends early": (
         [*_ONE, 10_500, 3, 10_900],
         1500,
-        False,
+        "speech",
         [(0, 400, [1, 2]), (500, 900, [3])],
         900,
     ),
-    "one long sentence": ([10_000, 1, 11_500], 1500, False, [(0, 1500, [1])], 1500),
-    "no end": ([10_020, 1, 2], 1500, False, [(20, 1500, [1, 2])], 1500),
-    "no speech": ([], 1500, False, [], 1450),
-    "hardly any progress": ([10_000, 1, 10_001, 10_001], 1500, False, [(0, 1, [1])], 50),
-    "the last, closed": (_ONE, 700, True, [(0, 400, [1, 2])], 700),
-    "the last, closed too late": (_ONE, 300, True, [(0, 300, [1, 2])], 300),
-    "the last, with more to come": ([*_ONE, 10_400], 700, True, [(0, 400, [1, 2])], 400),
-    "the last, without timestamps": ([1, 2], 700, True, [(0, 700, [1, 2])], 700),
-    "the last, without speech": ([10_000], 700, True, [], 700),
+    "one long sentence": ([10_000, 1, 11_500], 1500, "speech", [(0, 1500, [1])], 1500),
+    "no end": ([10_020, 1, 2], 1500, "speech", [(20, 1500, [1, 2])], 1500),
+    "no speech": ([], 1500, "speech", [], 1450),
+    "hardly any progress": ([10_000, 1, 10_001, 10_001], 1500, "speech", [(0, 1, [1])], 50),
+    "closed near a pause": (_ONE, 450, "pause", [(0, 400, [1, 2])], 450),
+    "closed long before a pause": (_ONE, 1200, "pause", [(0, 400, [1, 2])], 400),
+    "open at a pause": ([*_ONE, 10_400], 450, "pause", [(0, 400, [1, 2])], 400),
+    "the last, closed": (_ONE, 700, "last", [(0, 400, [1, 2])], 700),
+    "the last, closed too late": (_ONE, 300, "last", [(0, 300, [1, 2])], 300),
+    "the last, with more to come": ([*_ONE, 10_400], 700, "last", [(0, 400, [1, 2])], 400),
+    "the last, without timestamps": ([1, 2], 700, "last", [(0, 700, [1, 2])], 700),
+    "the last, without speech": ([10_000], 700, "last", [], 700),
 }
 
 

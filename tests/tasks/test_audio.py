@@ -12,7 +12,7 @@ import soxr
 import rushlight
 from rushlight.tasks import audio
 from rushlight.tasks.transcript import Segment, Transcript
-from rushlight.tasks.windows import split_window
+from rushlight.tasks.windows import find_pause, split_window
 from tests.support.speech import RATE, WINDOWS, as_file, warble
 
 
@@ -75,8 +75,24 @@ def test_what_is_not_audio_is_named(given, message):
 
 @pytest.mark.parametrize("name", WINDOWS)
 def test_a_window_ends_at_a_whole_segment(name):
-    tokens, length, is_last, pieces, advance = WINDOWS[name]
-    assert split_window(tokens, 10_000, length, is_last=is_last) == (pieces, advance)
+    tokens, length, ending, pieces, advance = WINDOWS[name]
+    assert split_window(tokens, 10_000, length, ending) == (pieces, advance)
+
+
+@pytest.mark.parametrize(
+    ("pauses", "middle"),
+    [
+        ([], None),
+        ([(100, 900), (1200, 1210)], None),
+        ([(1100, 1140), (1400, 1420)], 1120),
+        ([(1480, 1500)], 1490),
+    ],
+)
+def test_a_window_is_cut_in_its_longest_late_pause(pauses, middle):
+    ticks = np.random.default_rng(0).normal(0, 0.1, (1500, 320))
+    for start, stop in pauses:
+        ticks[start:stop] *= 0.03
+    assert find_pause(ticks.ravel(), 320) == middle
 
 
 def test_formats():

@@ -21,7 +21,7 @@ from rushlight.tasks.speech_decoder import Heard, SpeechDecoder
 from rushlight.tasks.speech_model import TICK, SpeechModel
 from rushlight.tasks.speech_tokens import TASKS
 from rushlight.tasks.transcript import Segment, Transcript
-from rushlight.tasks.windows import Piece, split_window
+from rushlight.tasks.windows import Ending, Piece, find_pause, split_window
 
 SILENCE = 2.0**-12
 """Whisper makes words up for silence, so it is not given a window whose peak is below this: -72 dB."""
@@ -96,15 +96,15 @@ class Transcriber:
             else nullcontext(bool) as advance,
         ):
             while True:
-                samples, is_last = recording.window(self._model.window)
+                samples, ending = self._next_window(recording)
                 if not len(samples):
                     break
                 heard = _NOTHING
                 if np.abs(samples).max() >= SILENCE:
-                    timed = timestamps or not is_last or recording.position > 0
+                    timed = timestamps or ending != "last" or recording.position > 0
                     heard, language = self._hear(samples, preface, language, task, timed=timed)
                 length, first_timestamp = -(-len(samples) // TICK), self._model.tokens.first_timestamp
-                pieces, ticks = split_window(heard.tokens, first_timestamp, length, is_last=is_last)
+                pieces, ticks = split_window(heard.tokens, first_timestamp, length, ending)
                 segments += self._segments(pieces, heard, recording, len(samples))
                 recording.advance(count := min(ticks * TICK, len(samples)))
                 advance(count)
@@ -138,6 +138,13 @@ class Transcriber:
         model = self._model
         ids = model.tokenizer.encode(f" {prompt.strip()}", add_special_tokens=False)
         return [model.tokens.previous, *[i for i in ids if i < model.tokens.end][1 - model.context // 2 :]]
+
+    def _next_window(self, recording: Recording) -> tuple[Array, Ending]:
+        samples, is_last = recording.window(self._model.window)
+        if is_last:
+            return samples, "last"
+        pause = find_pause(samples, TICK)
+        return (samples, "speech") if pause is None else (samples[: pause * TICK], "pause")
 
     def _hear(
         self, samples: Array, preface: list[int], language: str | None, task: str, *, timed: bool

@@ -60,7 +60,7 @@ async function search(embedder) {
 /** @param {{ passage: string, score: number }} match */
 function result({ passage, score }) {
   const bar = make("progress", { value: `${Math.max(score, 0)}`, ariaLabel: "Similarity" });
-  const figure = make("div", { className: "quiet" }, score.toFixed(2), bar);
+  const figure = make("div", { className: "quiet" }, (Math.round(score * 100) / 100).toFixed(2), bar);
   return make("li", {}, figure, make("p", { dir: "auto" }, passage));
 }
 

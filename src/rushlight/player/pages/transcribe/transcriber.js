@@ -3,7 +3,7 @@
 import { Tokenizer } from "./huggingface/tokenizers.js";
 import { fetchJson } from "./page.js";
 import { load } from "./rushlight.js";
-import { splitWindow } from "./windows.js";
+import { findPause, splitWindow } from "./windows.js";
 
 /** @typedef {import("./rushlight.js").Program} Program */
 
@@ -87,13 +87,16 @@ export class Transcriber {
     const segments = [];
     for (let position = 0; position < all.length; ) {
       signal?.throwIfAborted();
-      const samples = all.subarray(position, position + window);
+      const isLast = position + window >= all.length;
+      const pause = isLast ? null : findPause(all.subarray(position, position + window), tick);
+      const samples = all.subarray(position, position + (pause === null ? window : pause * tick));
       const heard = samples.every((x) => Math.abs(x) < silence)
         ? null
         : await this.#hear(samples, language, task, signal);
       language = heard?.language ?? language;
-      const [length, isLast] = [Math.ceil(samples.length / tick), position + window >= all.length];
-      const [pieces, ticks] = splitWindow(heard?.tokens ?? [], tokens.first_timestamp, length, isLast);
+      const length = Math.ceil(samples.length / tick);
+      const ending = isLast ? "last" : pause === null ? "speech" : "pause";
+      const [pieces, ticks] = splitWindow(heard?.tokens ?? [], tokens.first_timestamp, length, ending);
       /** @param {number} time */
       const sampleAt = (time) => position + Math.min(time * tick, samples.length);
       const added = pieces
