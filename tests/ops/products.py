@@ -72,6 +72,7 @@ def pairs():
         ]
         return (
             torch.stack(losses),
+            torch._trilinear(a, b, a[0], [1], [0], [0, 1], [2]),
             functional.bilinear(a[:, :3], b, weight, b[0, :2]),
             a.hypot(b),
             a.logcumsumexp(1),
