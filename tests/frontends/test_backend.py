@@ -116,6 +116,16 @@ def test_a_model_trains(compiled, ran):
 
 
 @pytest.mark.slow
+def test_gradients_left_on_cost_nothing_until_they_are_asked_for(compiled, ran):
+    convolution = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(2)]
+    model = nn.Sequential(*convolution, nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)).eval()
+    x = torch.randn(2, 3, 6, 6)
+    assert_close(compiled(model)(x), model(x))
+    [method] = ran
+    assert len(method._executable.plan.methods["forward"].outputs) == 1
+
+
+@pytest.mark.slow
 def test_attention_is_fused_and_rare_ops_decompose(compiled, ran, gpu_kernels):
     def model(q):
         return functional.scaled_dot_product_attention(q, q * 2, q, is_causal=True), torch.renorm(q, 2, 0, 1)
