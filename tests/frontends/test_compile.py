@@ -101,6 +101,19 @@ def test_what_a_float64_input_loses_is_said(device, caplog):
     ]
 
 
+def test_bytes_that_pytorch_rounds_otherwise_differ_by_one_at_most(device):
+    def function(x):
+        resized = [
+            torch.nn.functional.interpolate(x, size, mode=mode, antialias=antialias)
+            for mode in ("bilinear", "bicubic")
+            for size, antialias in (((11, 13), False), ((11, 7), True))
+        ]
+        return *resized, torch.linspace(4.3, 50, 50, dtype=torch.uint8)
+
+    x = torch.randint(256, (1, 3, 8, 9), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    assert_close(rushlight.compile(Function(function), (x,), device=device)(x), function(x), atol=1, rtol=0)
+
+
 def test_keyword_examples_must_be_a_dict(device):
     with pytest.raises(rushlight.Error, match="kwargs must be a dict"):
         rushlight.compile(Function(torch.neg), (torch.ones(2),), "model.pte", device=device)

@@ -210,16 +210,21 @@ def _nearest(x: Value, resizes: Sequence[Resize], offset: float) -> Value:
 
 
 def _interpolate(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer: Filter) -> Value:
+    if not x.dtype.is_float and len(resizes) > 1:
+        # PyTorch makes pixels again after each axis, which cuts off a cubic filter's overshoot.
+        wider = _interpolate(x, resizes[-1:], align_corners, mixer)
+        return _interpolate(wider, resizes[:-1], align_corners, mixer)
     rank = x.rank + len(resizes)
-    positions, weights = [], []
+    positions = [along(ir.iota(size), [axis], rank) for axis, size in enumerate(x.shape)]
+    weights = []
     for tap_axis, resize in enumerate(resizes, x.rank):
         places = _places(resize, 0.0, True) if align_corners else _places(resize, 0.5) - 0.5
         if mixer is _LINEAR and resize.factor:  # PyTorch copies an axis that its factor leaves as long.
             places = ir.where(ir.apply("eq", resize.old, resize.new), ir.iota(resize.new), places)
         taps, weight = _taps(along(places, [resize.axis], rank), tap_axis, mixer)
-        positions.append(_inside(taps, resize.old))
+        positions[resize.axis] = _inside(taps, resize.old)
         weights.append(weight)
-    return _as_pixels(_mixed(gathered(x, positions), weights, range(x.rank, rank)), x.dtype)
+    return _as_pixels(_mixed(gathered(x, positions[2:]), weights, range(x.rank, rank)), x.dtype)
 
 
 def _antialiased(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer: Filter) -> Value:
@@ -240,8 +245,8 @@ def _antialiased(x: Value, resizes: Sequence[Resize], align_corners: bool, mixer
         positions = [along(ir.iota(size), [axis], rank) for axis, size in enumerate(y.shape)]
         positions[resize.axis] = _inside(taps, resize.old)
         values = ir.where(ir.apply("eq", weight, 0), 0, gathered(y, positions[2:]))
-        y = _mixed(values, [weight], [x.rank]) / ir.reduce("sum", weight, [x.rank])
-    return _as_pixels(y, x.dtype)
+        y = _as_pixels(_mixed(values, [weight], [x.rank]) / ir.reduce("sum", weight, [x.rank]), x.dtype)
+    return y
 
 
 def _taps(places: Value, axis: int, mixer: Filter) -> tuple[Value, Value]:
@@ -274,4 +279,4 @@ def _as_pixels(y: Value, dtype: DType) -> Value:
     if dtype.is_float:
         return y
     limits = np.iinfo(dtype.numpy)
-    return clamp(ir.apply("floor", y + 0.5), int(limits.min), int(limits.max))
+    return ir.cast(clamp(ir.apply("floor", y + 0.5), int(limits.min), int(limits.max)), dtype)
