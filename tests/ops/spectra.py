@@ -3,7 +3,7 @@
 import torch
 from torch import fft
 
-from rushlight.testing import Case, Dim, randn, suite
+from rushlight.testing import Case, Dim, randn, suite, values
 
 BATCH = Dim("batch", max=5)
 
@@ -22,7 +22,7 @@ class Rotary(torch.nn.Module):
 
 
 def arithmetic(z, x):
-    values = [
+    results = [
         z * 1j + 2,
         x - z,
         (2 - 3j) / z,
@@ -35,11 +35,17 @@ def arithmetic(z, x):
         -z / x,
         z @ z.mH,
     ]
-    values += [torch.where(x > 0, z, x), z.flip(0).roll(1, 1), z.cumsum(1), x.to(z.dtype), torch.ones_like(z)]
+    results += [
+        torch.where(x > 0, z, x),
+        z.flip(0).roll(1, 1),
+        z.cumsum(1),
+        x.to(z.dtype),
+        torch.ones_like(z),
+    ]
     padded = torch.zeros(4, 3, dtype=z.dtype)
     padded[1:] = z
     return (
-        torch.stack(values),
+        torch.stack(results),
         padded,
         z.mean(0),
         z[[2, 0]].sum(),
@@ -72,6 +78,8 @@ def round_trip(x):
 def spectra():
     yield Case("rotary", Rotary(), [randn(BATCH, 6), randn(BATCH, 3, dtype="complex64")], via="compile")
     yield Case("transforms", transforms, [randn(2, 30)], via="compile")
+    spoiled = values([[1.0, torch.inf, 2.0, 3.0], [1.0, 2.0, torch.nan, 3.0]])
+    yield Case("not_finite", lambda x: torch.view_as_real(fft.fft(x)), [spoiled], via="compile")
     heavy = {"via": "compile", "heavy": True}
     yield Case("arithmetic", arithmetic, [randn(3, 3, dtype="complex64"), randn(3, 3)], **heavy)
     yield Case("planes", planes, [randn(11, 7, 26)], **heavy)

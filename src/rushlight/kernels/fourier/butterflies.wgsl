@@ -24,6 +24,6 @@ $ for i in range(radix)
 $ endfor
   let first = merged * {{ radix * span }} + frequency;
 $ for k in range(radix)
-  put(row, first + {{ k * span }}, z0{% for i in range(1, radix) %} + times(z{{ i }}, {{ turns[i * k % radix] }}){% endfor %});
+  put(row, first + {{ k * span }}, z0{% for i in range(1, radix) %} + {{ turns[i * k % radix].format("z%d" % i) }}{% endfor %});
 $ endfor
 }

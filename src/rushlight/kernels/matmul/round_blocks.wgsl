@@ -6,7 +6,7 @@ var<workgroup> squares: array<f32, {{ threads }}>;
 fn add(a: f32, b: f32) -> f32 { return a + b; }
 
 // Compared as integers, so that a NaN is the greatest and reaches the result through the scale.
-fn peak_bits(x: vec4f) -> vec4u { return bitcast<vec4u>(x) & vec4u(0x7fffffffu); }
+fn peak_bits(x: vec4f) -> vec4u { return bitcast<vec4u>(x) & vec4u(opaque(0x7fffffffu)); }
 
 fn run(row: i32, thread: i32) {
 $ if eps
