@@ -14,6 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import rushlight
+from rushlight.plan.profile import Profile
 from rushlight.runtime import adapters
 from rushlight.runtime.adapters import Adapter
 from rushlight.runtime.native.libraries import Heap
@@ -183,6 +184,16 @@ def test_a_model_that_the_adapter_cannot_hold_is_refused_before_upload(monkeypat
     assert small.stats.buffers_created == 0
     with rushlight.Device(memory_limit=4 << 20) as allowed:
         assert programs.from_ir(lambda x: x + 1, allowed, (1 << 18,))(np.ones(1 << 18, "f"))[-1] == 2
+
+
+def test_the_fast_profile_needs_subgroups_but_no_f16(device, monkeypatch):
+    def fast(**features):
+        monkeypatch.setattr(Adapter, "_native_profile", lambda _: Profile("native", **features))
+        return device._gpu.adapter.profile("fast", {})
+
+    assert (fast(subgroups=True).subgroups, fast(subgroups=True).f16) == (True, False)
+    with pytest.raises(rushlight.Error, match="lacks subgroups"):
+        fast(f16=True)
 
 
 def test_timestamps_are_scaled_by_the_queues_period(monkeypatch):

@@ -25,7 +25,7 @@ class Device:
     Args:
         adapter: its number in `rushlight devices`, or part of its name. By default, the best.
         profile: "native" compiles for the adapter's full limits, "baseline" for what every browser
-            grants, and "fast" for that with f16 and subgroups.
+            grants, and "fast" for that with subgroups and larger workgroups.
         limits: lower limits to compile for, by their WebGPU names.
         library: "wgpu" or "dawn". By default Dawn, or `wgpu` where Dawn cannot run on a GPU.
         memory_limit: the most bytes that this device's programs may hold together. By default the

@@ -72,8 +72,9 @@ class Adapter:
         if name not in profiles:
             raise InputError(f'profile must be "native", "baseline" or "fast", not {name!r}')
         profile = profiles[name]
-        if (profile.f16 and not native.f16) or (profile.subgroups and not native.subgroups):
-            raise DeviceError(f'{self.name} lacks f16 or subgroups, which "{name}" needs; use "baseline"')
+        if profile.subgroups and not native.subgroups:
+            raise DeviceError(f'{self.name} lacks subgroups, which "{name}" needs; use "baseline"')
+        profile = replace(profile, f16=profile.f16 and native.f16)
         for limit, value in limits.items():
             if limit not in LIMITS:
                 raise InputError(f"{limit!r} is not a limit that can be set; those are {', '.join(LIMITS)}")
