@@ -114,6 +114,11 @@ def test_a_long_recording_moves_on_from_any_thread(transcriber):
     assert first.text == "".join(segment.text for segment in first.segments)
 
 
+def test_without_timestamps_a_clip_is_one_segment(transcriber):
+    [segment] = transcriber.transcribe(warble(0.9), "en", timestamps=False).segments
+    assert (segment.start, segment.end) == (0, 0.9)
+
+
 def test_silence_has_no_words(transcriber):
     hiss = np.random.default_rng(0).integers(-1, 2, 3 * RATE, np.int16)
     for given, duration in [(np.zeros(0), 0), (as_file(np.zeros(0)), 0), (as_file(hiss), 3)]:

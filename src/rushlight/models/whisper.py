@@ -55,7 +55,8 @@ class Whisper:
 
     def decode(self, w: nn.Weights, token: Value, position: expr.Size) -> tuple[Value, Updates]:
         """The logits `[1, vocab_size]` of what follows `token [1]`."""
-        own, stack, updates = w["model.decoder"], self.decoder, {}
+        own, stack = w["model.decoder"], self.decoder
+        updates: Updates = {}
         positions = own["embed_positions"].array("weight", self.max_target_positions, self.d_model)
         x = nn.embedding(own["embed_tokens"], token, self.vocab_size, self.d_model)
         x = x + ir.positions(positions, 0, position, 1)

@@ -22,7 +22,7 @@ from rushlight.tasks.speech_tokens import Rule
 
 Folder = str | os.PathLike[str]
 
-# It halves the download, and changes results by about a thousandth.
+# It halves the download.
 _WEIGHTS = "f16"
 # A phone has little memory to spare for a batch.
 _TOKENS_IN_A_BATCH = 2048

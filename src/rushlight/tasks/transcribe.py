@@ -99,12 +99,12 @@ class Transcriber:
                 samples, ending = self._next_window(recording)
                 if not len(samples):
                     break
-                heard = _NOTHING
+                heard, timed = _NOTHING, timestamps or ending != "last" or recording.position > 0
                 if np.abs(samples).max() >= SILENCE:
-                    timed = timestamps or ending != "last" or recording.position > 0
                     heard, language = self._hear(samples, preface, language, task, timed=timed)
                 length, first_timestamp = -(-len(samples) // TICK), self._model.tokens.first_timestamp
-                pieces, ticks = split_window(heard.tokens, first_timestamp, length, ending)
+                tokens = [token for token in heard.tokens if timed or token < first_timestamp]
+                pieces, ticks = split_window(tokens, first_timestamp, length, ending)
                 segments += self._segments(pieces, heard, recording, len(samples))
                 recording.advance(count := min(ticks * TICK, len(samples)))
                 advance(count)
