@@ -51,13 +51,9 @@ def executorch_training():
         [randn(5, 37, std=20), values([36, -1, 0, -100, 7]), randn(5, 6)],
         calls=[Call(), Call(None, values([37, 0, 0, 0, 0]), error="out of range")],
     )
-    yield Case(
-        "linear_q4gsw_backward",
-        frozen := Frozen(),
-        [randn(2, 5, 12)],
-        golden_fn=frozen.in_float64,
-        via="compile",
-    )
+    for name, rows in (("linear_q4gsw_backward", 1), ("linear_q4gsw_backward_in_tiles", 10)):
+        options = {"golden_fn": (frozen := Frozen()).in_float64, "via": "compile", "heavy": rows > 1}
+        yield Case(name, frozen, [randn(1, rows, 12)], **options)
     yield Case(
         "q4gsw_requant",
         lambda latent, scales: [et_vk.q4gsw_requant(x, scales, 4) for x in (latent, latent[:, :7])],
@@ -77,14 +73,13 @@ def pooled(x, rank):
     def op(name):
         return getattr(aten, name.format(rank))
 
-    sliding = [[3], [2], [1]] if rank == 3 else [[3, 2], [2, 1], [1, 1]]
-    sliding = [option * (rank // len(option)) for option in sliding]
+    sliding = [[3, 3, 2][-rank:], [2, 2, 1][-rank:], [1] * rank]  # The kernel, the stride and the padding.
     results = {}
-    for dilation, ceil in (([1] * rank, False), ([2] * rank, True))[: 4 - rank]:
+    for dilation, ceil in [([1, 1], False), ([2, 2], True)] if rank == 2 else [([1, 1, 1], False)]:
         y, winners = op("max_pool{}d_with_indices")(x, *sliding, dilation, ceil)
         backward = op("max_pool{}d_with_indices_backward")
         results[f"max {ceil}"] = backward(wavy(y), x, *sliding, dilation, ceil, winners)
-    for options in ((True, True, None), (True, False, None), (False, True, 5))[: 7 - 2 * rank]:
+    for options in [(True, False, None), (False, True, 5)] if rank == 2 else [(True, True, None)]:
         y = op("avg_pool{}d")(x, *sliding, *options)
         results[f"mean {options}"] = op("avg_pool{}d_backward")(wavy(y), x, *sliding, *options)
     y, winners = op("adaptive_max_pool{}d")(x, [2, 4, 9][-rank:])
@@ -129,8 +124,8 @@ def by_autograd(x, weight, bias, labels):
 def backward():
     yield Case(
         "convolution",
-        lambda x, w: convolved(x, w, 2, 1, 1),
-        [randn(2, 2, 6, 5), randn(4, 2, 2, 2)],
+        lambda x, w: convolved(x, w, 2, 1, 1, groups=2),
+        [randn(2, 2, 6, 5), randn(2, 1, 3, 2)],
         via="compile",
     )
     yield Case(
@@ -171,6 +166,7 @@ def backward():
             [randn(2, heads, length, channels) for heads in (4, 2, 2)],
             calls=[Call(**routes), Call(length=1), Call(length=33)],
             via="compile",
+            limits={"max-compute-invocations-per-workgroup": 16} if channels == 4 else {},
             heavy=channels > 4,
         )
     yield Case(

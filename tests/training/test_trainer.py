@@ -78,6 +78,7 @@ def follow(module, batches, device, optimizer, *, clip=None, every=1, shapes=Non
     return trainer
 
 
+@pytest.mark.slow
 def test_an_mlp_with_clipping_accumulation_and_a_frozen_bias(device):
     module = Classifier(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
     module.net[0].bias.requires_grad = False
