@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
@@ -131,7 +132,7 @@ class Joint:
                 torch.enable_grad(),
                 torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
             ):
-                traced = make_fx(run, tracing_mode="symbolic")(fakes, parameters, held)
+                traced = make_fx(run, _backward_rules(), tracing_mode="symbolic")(fakes, parameters, held)
         except Error:
             raise
         except Exception as error:
@@ -175,6 +176,12 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         sizes = [size for x in inputs for size in x.shape]
         torch._check(self.check([sizes[number] for number in self.dynamic]))
         return self.traced(inputs, parameters, [getattr(self, name) for name in self.names])
+
+
+def _backward_rules() -> dict[Any, Any]:
+    """For backward ops such as SiLU's, which an export would keep whole whatever rules it is given."""
+    ops = (op for op in decomposition_table if isinstance(op, torch._ops.OpOverload))
+    return {op: decomposition_table[op] for op in ops if "_backward" in op.name() and op._can_decompose()}
 
 
 def _dim(size: Any, symbols: Symbols) -> Any:
