@@ -47,6 +47,15 @@ def test_graph_breaks_and_new_shapes(compiled, ran):
 
 
 @torch.no_grad()
+def test_one_element_written_through_data_is_seen(compiled):
+    model, x = nn.Linear(40, 8), torch.randn(2, 40)
+    fast = compiled(model)
+    fast(x)
+    model.weight.data[3, 8] = 9
+    assert_close(fast(x), model(x))
+
+
+@torch.no_grad()
 def test_weights_that_change_afterwards_are_seen(compiled, ran):
     model, x = nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8)).eval(), torch.randn(2, 40)
     fast, layer = compiled(model), model[0]

@@ -24,7 +24,7 @@ from rushlight.frontends.dynamo.program import keeping_generator, new_seed, size
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.owned import Allocation
 
-_OPTIONS = {"device": None, "precision": "f32", "weights": None}
+_OPTIONS = {"device": None, "precision": "f32", "weights": None, "check_contents": True}
 # A weight that ends this many programs in a row, each within a few calls, is being trained or is a cache.
 # From then on it is uploaded with each call, which costs less than compiling for it.
 _MOST_CHANGES = 3
@@ -37,13 +37,20 @@ _pools: WeakKeyDictionary[Gpu, WeakValueDictionary[str, Allocation]] = WeakKeyDi
 def backend(
     module: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    """`options` may hold `device`, `precision` and `weights`, as for `rushlight.compile`. No mode differs."""
+    """`options` may hold `device`, `precision` and `weights`, as for `rushlight.compile`. No mode differs.
+
+    With `check_contents=False`, a call sees only those changes to weights that PyTorch counts.
+    """
     if unknown := [name for name in options or {} if name not in _OPTIONS]:
         raise InputError(f"there is no option {unknown[0]!r}; the options are: {', '.join(_OPTIONS)}")
     chosen: dict[str, Any] = {**_OPTIONS, **(options or {})}
     precision, weights = float_type("precision", chosen["precision"]), weight_type(chosen["weights"])
     model = partial(Model, precision=precision, weights=weights)
-    return through_autograd(module, examples, lambda graph: _Graph(Partition(graph), chosen["device"], model))
+    return through_autograd(
+        module,
+        examples,
+        lambda graph: _Graph(Partition(graph), chosen["device"], model, chosen["check_contents"]),
+    )
 
 
 @dataclass
@@ -57,7 +64,10 @@ class _Loaded:
 class _Graph:
     """One graph, with a program for each set of weights: Dynamo gives alike layers the same graph."""
 
-    def __init__(self, partition: Partition, device: Device | None, model: Callable[..., Model]) -> None:
+    def __init__(
+        self, partition: Partition, device: Device | None, model: Callable[..., Model], check_contents: bool
+    ) -> None:
+        self._weight_of = partial(weight_of, by_content=check_contents)
         self._partition = partition
         self._device = device
         self._model = model
@@ -78,7 +88,7 @@ class _Graph:
                     slot for slot, position in enumerate(graph.positions) if position >= len(arguments)
                 }
                 self._slots = [x for x in sorted(graph.fixed) if x in constants or is_weight(given[x])]
-            weights = {slot: weight_of(given[slot]) for slot in self._slots}  # It counts any changes.
+            weights = {slot: self._weight_of(given[slot]) for slot in self._slots}  # It counts any changes.
             self._slots = [slot for slot in self._slots if self._changes[slot] < _MOST_CHANGES]
             weights = {slot: weights[slot] for slot in self._slots}
             inputs = [x for slot, x in enumerate(given) if slot not in weights]

@@ -6,13 +6,11 @@ import itertools
 from typing import Any
 
 import torch
+import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rushlight.frontends.export.storage import has_memory
 from rushlight.frontends.export.tensors import to_numpy
-
-# Reading whole weights on every call would cost as much as running a language model on the host.
-_SAMPLES = 32
 
 
 class Weight:
@@ -24,26 +22,19 @@ class Weight:
         self.name = f"weight {next(self._numbers)}"
         self.values = tensor.detach()
         self._stamp = _stamp(tensor)
-        # A write through `.data` or NumPy leaves the stamp alone. An odd step reaches many columns.
-        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        step = span // _SAMPLES | 1
-        spaced = self.values.as_strided(((span - 1) // step + 1,), (step,))
-        self._samples = to_numpy(spaced) if tensor.is_cpu else None
-        self._sampled = self._sample()
+        self._digest = _digest(tensor)
 
-    def is_of(self, tensor: torch.Tensor) -> bool:
-        return _stamp(tensor) == self._stamp and self._sample() == self._sampled
-
-    def _sample(self) -> bytes:
-        return b"" if self._samples is None else self._samples.tobytes()
+    def is_of(self, tensor: torch.Tensor, *, by_content: bool) -> bool:
+        """A write through `.data` or NumPy leaves the stamp alone, so only the content shows it."""
+        return _stamp(tensor) == self._stamp and (not by_content or _digest(tensor) == self._digest)
 
 
 _weights = WeakIdKeyDictionary()
 
 
-def weight_of(tensor: torch.Tensor) -> Weight:
+def weight_of(tensor: torch.Tensor, *, by_content: bool) -> Weight:
     weight: Weight | None = _weights.get(tensor)
-    if weight is None or not weight.is_of(tensor):
+    if weight is None or not weight.is_of(tensor, by_content=by_content):
         weight = _weights[tensor] = Weight(tensor)
     return weight
 
@@ -54,6 +45,10 @@ def is_weight(given: Any) -> bool:
         return False
     is_buffer = getattr(given, "_dynamo_static_input_type", None) is not None
     return isinstance(given, torch.nn.Parameter) or (is_buffer and not given.is_inference())
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(to_numpy(tensor).ravel("K").view("u1").data)
 
 
 def _stamp(tensor: torch.Tensor) -> object:
