@@ -18,7 +18,7 @@ from rushlight.quant import BLOCK
 _WIDEST_WEIGHTS = 6
 # A rounded block is 8 words of codes, its scale, the sum of each half, and a word of padding.
 _BLOCK_WORDS = 12
-# A thread sums 8 rows by 4 columns. A step of 2 blocks is the most that fits every device's workgroup memory.
+# A thread sums 8 rows by 4 columns. With a step of 2 blocks, the smaller tile fits every device.
 _THREAD_ROWS, _THREAD_COLUMNS, _THREADS_ACROSS, _STEP = 8, 4, 16, 2
 _TILE_N = _THREAD_COLUMNS * _THREADS_ACROSS
 
@@ -34,12 +34,16 @@ def in_integers(product: Product) -> Iterator[Route | Declined]:
         for rows in (128, 64):
             name = product.kernel_name(f"integer_gemm_{rows}x{_TILE_N}")
             when = product.fills(tuning.tile_groups, rows, _TILE_N) if rows > 64 else 0
-            if _threads(rows) <= profile.invocations:
+            if _threads(rows) <= profile.invocations and _nbytes(rows) <= profile.workgroup_bytes:
                 yield Route(name, partial(_launches, name, product, rows), when)
 
 
 def _threads(rows: int) -> int:
     return rows // _THREAD_ROWS * _THREADS_ACROSS
+
+
+def _nbytes(rows: int) -> int:
+    return 4 * _BLOCK_WORDS * _STEP * (rows + _TILE_N)
 
 
 def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
