@@ -27,7 +27,8 @@ def on_tensor_cores(heads: Heads) -> Route | Declined:
     for keys in TILE_KEYS:
         vectors = max(2 * keys, rows) * (width + 1) + rows * (keys // 4 + keys // 8 + 2) + 1
         if (
-            16 * vectors <= profile.workgroup_bytes
+            keys * profile.matrix_size % (8 * profile.matrix_lanes) == 0  # A lane packs 8 weights at a time.
+            and 16 * vectors <= profile.workgroup_bytes
             and SUBGROUPS * profile.matrix_lanes <= profile.invocations
         ):
             return Route(NAME, partial(_launches, heads, keys))
