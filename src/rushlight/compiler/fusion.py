@@ -144,15 +144,29 @@ def _cones(nodes: Sequence[Node], stored: set[Value], storage_buffers: int) -> d
         room = storage_buffers - _other_bindings(node)
         cone_of = _inline_cone if node.op.inlines else _operand_cone
         while len((cone := cone_of(node, cones)).buffers) > room or len(cone.nodes) > _MOST_INLINED:
-            inlined = [x for x in node.inputs if x not in stored and not isinstance(x.op, Dequantize)]
+            inlined = [x for x in node.inputs if _can_store(x, stored)]
             if not inlined:
                 raise UnsupportedError(f"{node.op} needs more than {storage_buffers} storage buffers")
             largest = max(inlined, key=lambda x: (len(cones[x].buffers), len(cones[x].nodes)))
-            stored.add(largest)
-            cones[largest] = _Cone(frozenset([largest]))
+            source = _beneath_views(largest, stored)
+            alike = {x for x in inlined if _beneath_views(x, stored) is source}
+            if len(alike) == 1 or not _can_store(source, stored):
+                source, alike = largest, {largest}
+            stored.add(source)  # Views of one value share its binding, where each would need its own.
+            cones.update(dict.fromkeys([source, *alike], _Cone(frozenset([source]))))
         for value in node.outputs:
             cones[value] = _Cone(frozenset([value])) if value in stored else cone
     return cones
+
+
+def _can_store(value: Value, stored: set[Value]) -> bool:
+    return value not in stored and not isinstance(value.op, Dequantize)
+
+
+def _beneath_views(value: Value, stored: set[Value]) -> Value:
+    while isinstance(value.op, View) and value not in stored:
+        value = value.inputs[0]
+    return value
 
 
 def _union(cones: Iterable[_Cone]) -> _Cone:
