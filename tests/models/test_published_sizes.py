@@ -2,6 +2,7 @@
 
 import subprocess
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ import pytest
 from benchmarks.random_gguf import write_gguf
 from rushlight.checkpoints.random_tensors import SHAPES
 from rushlight.llm.source import read_source
-from rushlight.plan.profile import Profile
+from rushlight.plan.profile import BASELINE, INTEGER, Profile
+from rushlight.runtime.native.libraries import MATRIX_FEATURE, has_dawn, library
 
 H100 = Profile(
     "native",
-    storage_buffers=32,
+    storage_buffers=16,
     binding_bytes=2**31 - 16,
     workgroup_bytes=48 << 10,
     invocations=1024,
@@ -23,6 +25,7 @@ H100 = Profile(
     matrix_lanes=32,
     narrowest_subgroup=32,
 )
+APPLE = replace(H100, storage_buffers=10, workgroup_bytes=32 << 10, matrix_size=8)
 CUTS = {
     "qwen3.5-9b": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "gemma-4-e4b": {
@@ -48,6 +51,25 @@ def test_its_plan_has_few_steps_and_its_layers_share_shaders(name, steps_a_layer
     layers = SHAPES[name]["num_hidden_layers"]
     assert len(plan.methods["forward"].steps) <= steps_a_layer * layers
     assert max(Counter(shader.kernel for shader in plan.shaders).values()) < layers
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_dawn(), reason="Dawn is not installed")
+@pytest.mark.parametrize(
+    "profile", [H100, APPLE, INTEGER, BASELINE], ids=["h100", "apple", "integer", "baseline"]
+)
+@pytest.mark.parametrize("name", CUTS)
+def test_dawn_accepts_its_shaders(name, profile, monkeypatch):
+    """Dawn's null adapter runs nothing, but has every feature, and holds pipelines to a browser's limits."""
+    cuts = {key: value for key, value in CUTS[name].items() if not key.startswith("vocab")}
+    monkeypatch.setitem(SHAPES, name, SHAPES[name] | cuts)
+    [adapter] = (found for found in library("dawn").adapters() if found.info["backend_type"] == "Null")
+    device = adapter.request_device_sync(required_features=["shader-f16", "subgroups", MATRIX_FEATURE])
+    for shader in read_source(name, random_shapes=True).compile(profile, None).plan.shaders:
+        module = device.create_shader_module(label=shader.kernel, code=shader.source)
+        if profile.name != "native":
+            stage = {"module": module, "entry_point": "main"}
+            device.create_compute_pipeline(label=shader.kernel, layout="auto", compute=stage)
 
 
 @pytest.mark.heavy
