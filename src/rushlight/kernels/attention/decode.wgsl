@@ -62,7 +62,7 @@ $ endif
 }
 
 fn slots_from(sequence: Sequence, key: i32, stop: i32) -> Slots {
-  return Slots({% for u in range(unroll) %}slot_before(sequence, key + {{ u * teams }}, stop), {% endfor %});
+  return array({% for u in range(unroll) %}slot_before(sequence, key + {{ u * teams }}, stop), {% endfor %});
 }
 
 fn fetch(sequence: Sequence, slots: Slots, key_head: i32, lane: i32) -> Fetched {
@@ -110,7 +110,7 @@ $ if appends
   if (split == 0) {
     let key = as_stored(staged_run({{ heads }}, lane));
     let value = as_stored(staged_run({{ heads + 1 }}, lane));
-    var own = Scores();
+    var own = array<f32, {{ count }}>();
 $ for h in range(heads)
     own[{{ h }}] = dot8(q{{ h }}, widen(key));
 $ endfor
@@ -127,7 +127,7 @@ $ endif
 
   for (var first = start; first < stop; first += step) {
     let next_slots = slots_from(sequence, first + step + team, stop);
-    var scores = Scores();
+    var scores = array<f32, {{ count }}>();
 $ for u in range(unroll)
     let k{{ u }} = widen(fetched.keys[{{ u }}]);
 $ for h in range(heads)

@@ -18,13 +18,13 @@ var<workgroup> partials: array<f32, {{ totals * (parts + 1) }}>;
 // A gated product's rows alternate between its two halves.
 fn fetch_rows(first_column: i32, team: i32, lane: i32, part: i32, round: i32) -> Rows {
   let column = first_column + (round * {{ teams }} + team) * {{ rows // halves }};
-  return Rows({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, part, lane), {% endfor %});
+  return array({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, part, lane), {% endfor %});
 }
 
 $ if tokens > 1
 // Each weight is decoded once for all the tokens.
 fn multiply(weights: Rows, lane: i32) -> Sums {
-  var sums = Sums();
+  var sums = array<f32, {{ rows * tokens }}>();
 $ for pair in range(4)
   {
 $ for t in range(tokens)
@@ -42,7 +42,7 @@ $ endfor
 }
 $ else
 fn multiply(weights: Rows, x: Inputs) -> Sums {
-  return Sums({% for r in range(rows) %}weights_dot(weights[{{ r }}], x), {% endfor %});
+  return array({% for r in range(rows) %}weights_dot(weights[{{ r }}], x), {% endfor %});
 }
 $ endif
 

@@ -3,7 +3,7 @@ alias Weights = array<vec4f, 8>;
 alias Inputs = array<vec4f, 8>;
 
 fn fetch(half: i32, column: i32, part: i32, lane: i32) -> Weights {
-  var weights = Weights();
+  var weights = array<vec4f, 8>();
 $ for turn in range(32 // run)
   let run{{ turn }} = load_b(half, column, (part * {{ 32 // run }} + {{ turn }}) * {{ lanes }} + lane);
 $ for quad in range(run // 4)
