@@ -20,10 +20,10 @@ from rushlight.ir.gradients import norm_gradient
 from rushlight.ir.graph import Primitive, ancestors
 from rushlight.ir.leaves import is_empty
 from rushlight.ir.matmul import Linear
-from rushlight.ir.movement import Concat, Copy
+from rushlight.ir.movement import Concat, Copy, Take
 from rushlight.ir.paged_attention import PagedAttention
 from rushlight.ir.reductions import Norm
-from rushlight.ir.views import View
+from rushlight.ir.views import View, around
 
 
 def gradients(y: Value, dy: Value, sources: Sequence[Value], *, recompute: bool = False) -> list[Value]:
@@ -115,6 +115,11 @@ def _concat(op: Concat, y: Value, dy: Value) -> list[Value]:
     return [ir.narrow(dy, op.axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
+def _take(op: Take, y: Value, dy: Value) -> list[Value]:
+    table, positions = y.inputs
+    return [ir.scatter(ir.full(table.shape, 0, dy.dtype), around(table, 0), positions, dy, "add")]
+
+
 def _linear(op: Linear, y: Value, dy: Value) -> list[Value]:
     x, weight = y.inputs
     return [ir.matmul(dy, weight), ir.matmul(ir.transpose(dy), x)]
@@ -146,6 +151,7 @@ _RULES: dict[type[Primitive], Callable[[Any, Value, Value], list[Value]]] = {
     Map: _map,
     View: _view,
     Concat: _concat,
+    Take: _take,
     Copy: lambda op, y, dy: [dy],
     Linear: _linear,
     Norm: _norm,
