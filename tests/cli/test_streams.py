@@ -23,11 +23,11 @@ main()
 
 class Echoed(list):
     def close(self):
-        self.completion = SimpleNamespace(text="".join(self))
+        self.completion = SimpleNamespace(content="".join(self), prompt_tokens=1, tokens=[])
 
 
 @contextlib.contextmanager
-def echo(_):
+def echo(*_, **__):
     """A model that answers with what it was asked, in brackets."""
 
     def stream(messages, **_):
@@ -35,7 +35,8 @@ def echo(_):
         pieces.close()
         return pieces
 
-    yield SimpleNamespace(has_chat_template=True, stream=stream)
+    plain = SimpleNamespace(dialect=SimpleNamespace(hides_markers=False))
+    yield SimpleNamespace(has_chat_template=True, context=100, stream=stream, _chat=plain)
 
 
 @pytest.fixture(autouse=True)
