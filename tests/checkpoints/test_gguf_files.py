@@ -1,5 +1,6 @@
 """Finding a GGUF model: a file, its parts, or a quantisation in a folder or on the Hub."""
 
+import os
 import shutil
 
 import numpy as np
@@ -57,7 +58,12 @@ def hub(empty_hub):
 
 @pytest.mark.parametrize(
     ("file", "name"),
-    [("a-0.5B.gguf", "a-0.5B"), ("A.GGUF", "A"), ("sha256-0f", "sha256-0f"), ("a:b.1", "a:b.1")],
+    [
+        ("a-0.5B.gguf", "a-0.5B"),
+        ("A.GGUF", "A"),
+        ("sha256-0f", "sha256-0f"),
+        pytest.param("a:b.1", "a:b.1", marks=pytest.mark.skipif(os.name == "nt", reason="It names a drive.")),
+    ],
 )
 def test_a_file_is_known_by_its_suffix_or_its_first_bytes(file, name, tmp_path, monkeypatch):
     path = write(tmp_path, file)

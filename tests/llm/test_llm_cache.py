@@ -1,5 +1,6 @@
 """Quantisation, and its cache on disk."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def test_a_second_load_does_not_quantise(model, monkeypatch):
 
 def test_new_weights_replace_the_entry_even_with_the_old_size_and_date(model):
     embedding(model)
+    gc.collect()  # Windows holds the files of a model until it is collected.
     before, changed = (model / "model.safetensors").stat(), random_tensors(seed=1)
     write_tensors(model, changed)
     os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -75,6 +77,7 @@ def test_a_damaged_entry_is_made_again(model, damage):
     expected = embedding(model)
     [entry] = cache.entries()
     whole = entry.path.read_bytes()
+    gc.collect()
     entry.path.unlink()
     entry.path.write_bytes(damage(whole))
     assert len(cache.entries()) == 1
