@@ -146,7 +146,7 @@ def _in_order(named: Mapping[str, Any], ports: Sequence[Port]) -> tuple[Any, ...
 
 
 def _output_indices(outputs: Iterable[int], count: int) -> list[int]:
-    """Truths are refused, since a mask such as [True, True] would pass for the indices [1, 1]."""
+    """Booleans are refused, since a mask such as [True, True] would pass for the indices [1, 1]."""
     with suppress(TypeError):
         given = list(outputs)
         if all(not isinstance(i, bool) and operator.index(i) in range(count) for i in given):

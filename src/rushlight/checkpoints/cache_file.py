@@ -63,11 +63,6 @@ class CacheFile:
     def at(self, offset: int, size: int) -> Array:
         return np.frombuffer(self._data, np.uint8, size, offset)
 
-    def place_of(self, data: Array) -> list[int] | None:
-        """The offset and size of an array that is a view of this file, or None for any other."""
-        offset = data.ctypes.data - self.at(0, self.size).ctypes.data
-        return [offset, data.nbytes] if data.flags.c_contiguous and 0 <= offset < self.size else None
-
 
 def write_cache_file(file: IO[bytes], about: Mapping[str, str], arrays: Iterable[tuple[str, Array]]) -> None:
     checksum = 0

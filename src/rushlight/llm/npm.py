@@ -1,4 +1,4 @@
-"""The JavaScript packages for tokens, templates and Markdown, which a chat page carries with their licences.
+"""The JavaScript packages for tokens, templates and Markdown, which a bundle's page carries with their licences.
 
 They are fetched once, with the user's own npm and its settings, and must match the digests pinned here.
 """
@@ -97,7 +97,7 @@ def _fetch(package: Package) -> bytes:
     npm = shutil.which("npm") or shutil.which("npm", path=sysconfig.get_path("scripts"))
     if npm is None:
         raise Error(
-            f"a chat page needs {package.release}, and there is no npm to fetch it; "
+            f"this bundle's page needs {package.release}, and there is no npm to fetch it; "
             "install Node.js, or install Rushlight with its [browser] extra"
         )
     command = [npm, "pack", "--ignore-scripts", "--fetch-retries=0", "--loglevel=error", package.release]
@@ -109,4 +109,4 @@ def _fetch(package: Package) -> bytes:
             reason = str(error)
         for archive in Path(folder).glob("*.tgz"):
             return archive.read_bytes()
-    raise Error(f"npm could not fetch {package.release}, which a chat page needs: {reason}")
+    raise Error(f"npm could not fetch {package.release}, which this bundle's page needs: {reason}")
