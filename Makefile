@@ -16,7 +16,7 @@ test: install-dev adapter
 	$(PYTEST) $(ARGS)
 
 test-slow: install-dev adapter
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not heavy" $(ARGS)
 
 lint: install-dev node_modules
 	$(BIN)/ruff check

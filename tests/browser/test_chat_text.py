@@ -33,9 +33,9 @@ ENCODE = """async ([definition, texts]) => {
 
 @pytest.fixture(scope="module", autouse=True)
 def modules(site):
-    (site.root / "huggingface").mkdir()
     ours = {"text.js": files("rushlight").joinpath("player/pages/chat/text.js").read_bytes()}
     for name, data in (library_files() | ours).items():
+        (site.root / name).parent.mkdir(exist_ok=True)
         (site.root / name).write_bytes(data)
 
 

@@ -177,6 +177,7 @@ def assert_tint_compiles(page, folder):
       const problems = [];
       for (const [kernel, code] of shaders) {
         if (/enable f16/.test(code) && !device.features.has("shader-f16")) continue;
+        if (/enable subgroups/.test(code) && !device.features.has("subgroups")) continue;
         const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
         for (const { type, message } of messages) if (type === "error") problems.push([kernel, message]);
       }
