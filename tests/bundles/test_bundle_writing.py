@@ -47,7 +47,7 @@ def test_the_command_takes_external_weights(device, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
-    [(["absent.pte"], "no such file"), (["absent.pte", "--weights", "int4"], "needs --tokenizer")],
+    [(["absent.pte"], "no such file"), (["absent.pte", "--context", "64"], "needs --tokenizer")],
 )
 def test_the_command_names_a_mistake_and_writes_nothing(arguments, reason, tmp_path):
     outcome = cli("bundle", *arguments, "-o", tmp_path / "site")

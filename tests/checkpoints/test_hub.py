@@ -79,8 +79,8 @@ def test_offline_an_unfinished_download_names_the_network(hub, monkeypatch):
 
 
 def test_a_refused_architecture_downloads_no_weights(hub):
-    (hub.folder / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(rushlight.Error, match="gpt2"):
+    (hub.folder / "config.json").write_text('{"model_type": "unheard_of"}')
+    with pytest.raises(rushlight.Error, match="unheard_of"):
         read_source("someone/tiny")
     assert not any("safetensors" in request for request in hub.requests)
 

@@ -140,21 +140,32 @@ def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
     assert cli("cache").out.endswith(f" in {tmp_path / 'c' / 'rushlight'}\n")
 
 
-@pytest.mark.parametrize("command", ["run", "inspect"])
+LANGUAGE_MODELS_AND_FOLDERS = [
+    ("Qwen/Qwen2.5-0.5B", None, "`rushlight generate Qwen/Qwen2.5-0.5B PROMPT`"),
+    ("owner/repo:Q4_K_M", None, "`rushlight generate owner/repo:Q4_K_M PROMPT`"),
+    ("my llama", "my llama/config.json", '`rushlight generate "my llama" PROMPT`'),
+    ("llama.gguf", "llama.gguf", "`rushlight generate llama.gguf PROMPT`"),
+    ("models/absent", "models/other", "there is no such file"),
+    ("notes", "notes/a.txt", "is not a bundle"),
+]
+OTHER_FILES = [
+    ("llama/model.safetensors", "llama/model.safetensors", "`rushlight generate llama PROMPT`"),
+    ("net.pt2", "net.pt2", "give torch.export.load(path) to rushlight.compile"),
+    ("net.onnx", "net.onnx", "does not read ONNX; give the model's PyTorch module to rushlight.compile"),
+    ("net.pth", "net.pth", "PyTorch module to rushlight.compile"),
+    ("models/absent.pte", None, "there is no such file"),
+]
+
+
 @pytest.mark.parametrize(
-    ("model", "file", "expected"),
+    ("command", "model", "file", "expected"),
     [
-        ("Qwen/Qwen2.5-0.5B", None, "`rushlight generate Qwen/Qwen2.5-0.5B PROMPT`"),
-        ("owner/repo:Q4_K_M", None, "`rushlight generate owner/repo:Q4_K_M PROMPT`"),
-        ("my llama", "my llama/config.json", '`rushlight generate "my llama" PROMPT`'),
-        ("llama/model.safetensors", "llama/model.safetensors", "`rushlight generate llama PROMPT`"),
-        ("llama.gguf", "llama.gguf", "`rushlight generate llama.gguf PROMPT`"),
-        ("net.pt2", "net.pt2", "give torch.export.load(path) to rushlight.compile"),
-        ("net.onnx", "net.onnx", "does not read ONNX; give the model's PyTorch module to rushlight.compile"),
-        ("net.pth", "net.pth", "PyTorch module to rushlight.compile"),
-        ("models/absent.pte", None, "there is no such file"),
-        ("models/absent", "models/other", "there is no such file"),
-        ("notes", "notes/a.txt", "is not a bundle"),
+        *(("run", *case) for case in LANGUAGE_MODELS_AND_FOLDERS + OTHER_FILES),
+        *(("inspect", *case) for case in OTHER_FILES),
+        # `inspect` takes language models, so it says what is wrong with one.
+        ("inspect", "my llama", "my llama/config.json", "config.json is not valid JSON"),
+        ("inspect", "llama.gguf", "llama.gguf", "it is not a GGUF file"),
+        ("inspect", "notes", "notes/a.txt", "it has no config.json"),
     ],
 )
 def test_another_kind_of_model_gets_the_command_that_takes_it(folder, command, model, file, expected):

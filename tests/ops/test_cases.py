@@ -97,17 +97,19 @@ def test_every_route_that_is_offered_is_taken(device):
 
 
 def test_every_route_in_the_source_is_offered(device):
-    # No op samples a token, and no case uses tensor cores. tests/llm and tests/kernels cover those.
-    exempt = {"sampling", "tensor_cores"}
+    # No op reaches the routes that only language models have, and no case uses tensor cores. tests/llm and
+    # tests/kernels cover those. Each is named by its folder, its file or its function.
+    exempt = {"sampling", "experts", "recurrent", "integers", "any_tokens", "tensor_cores"}
     if not device._gpu.profile.software:
         pytest.skip("only a software adapter is offered both kinds of kernel")
     sites = {
         (file, node.lineno)
         for file in Path(kernels.__file__).parent.rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
+        for definition in ast.parse(file.read_text()).body
+        for node in ast.walk(definition)
         if isinstance(node, ast.Call)
         and getattr(node.func, "id", "") == "Route"
-        and exempt.isdisjoint({file.stem, file.parent.name})
+        and exempt.isdisjoint({file.stem, file.parent.name, getattr(definition, "name", "")})
     }
     assert sites
     assert sorted(sites - {(file, line) for _, file, line in union("offered", device)}) == []

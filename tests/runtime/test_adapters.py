@@ -25,12 +25,13 @@ from tests.support.processes import ROOT, python
 
 GIB = 1 << 30
 PRELUDE = """
-import sys, numpy, rushlight
+import sys, numpy, rushlight, rushlight.api.device
 from rushlight.cli import main
 from rushlight.runtime.adapters import Adapter, all_adapters
 from tests.support import programs
 
 Adapter.kind = "DiscreteGPU"
+rushlight.api.device.tuned_profile = lambda gpu, profile: profile  # Its checks take SwiftShader ten seconds.
 
 def refuse(*_, **__):
     raise RuntimeError("not today")

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+import rushlight
 from rushlight.api import tuning
 from rushlight.api.tuning import probes, search
 from rushlight.kernels.builder import Kernel
@@ -50,6 +51,19 @@ def test_a_wrong_route_is_dropped_with_a_warning_and_stays_dropped(gpu, monkeypa
     monkeypatch.setattr(Kernel, "launch", launch)
     monkeypatch.setattr(tuning, "code_digest", lambda: "a later release")
     assert tuning.tuned_profile(gpu, profile).tuning == ()
+
+
+def test_a_device_asks_for_its_findings_once(monkeypatch):
+    asked = []
+
+    def tuned(_, profile):
+        asked.append(profile)
+        return replace(profile, tuning=(("gemv_rows", 2),))
+
+    monkeypatch.setattr("rushlight.api.device.tuned_profile", tuned)
+    with rushlight.Device() as device:
+        assert device._gpu.profile.tuning == device._gpu.profile.tuning == (("gemv_rows", 2),)
+    assert len(asked) == 1
 
 
 def test_kept_settings_reach_the_native_profile_alone(gpu):

@@ -1,4 +1,4 @@
-"""The JavaScript packages for tokens, templates and Markdown, which a bundle's page carries with their licences.
+"""The JavaScript packages for tokens, templates and Markdown, which pages carry with their licences.
 
 They are fetched once, with the user's own npm and its settings, and must match the digests pinned here.
 """
