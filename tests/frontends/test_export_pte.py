@@ -110,4 +110,4 @@ def test_every_out_variant_finds_its_lowering():
                 ):
                     wrong.append((schema.name, schema.overload_name, found))
     assert count > 100
-    assert wrong == []
+    assert not wrong, str(wrong)

@@ -14,6 +14,7 @@ _IRREGULAR = {
     "aten.any.all_out": "aten.any",
     "aten.any.out": "aten.any.dim",
     "aten.arange.start_out": "aten.arange.start_step",
+    "aten.bernoulli.float_out": "aten.bernoulli.p",
     "aten.div.out_mode": "aten.div.Tensor_mode",
     "aten.empty.out": "aten.empty.memory_format",
     "aten.kthvalue.values": "aten.kthvalue",
@@ -23,7 +24,6 @@ _IRREGULAR = {
     "aten.max.dim_max": "aten.max.dim",
     "aten.max.out": "aten.max.other",
     "aten.max.unary_out": "aten.max",
-    "aten.max_pool2d_with_indices_backward.grad_input": "aten.max_pool2d_with_indices_backward",
     "aten.mean.dtype_out": "aten.mean",
     "aten.mean.out": "aten.mean.dim",
     "aten.median.dim_values": "aten.median.dim",
@@ -51,6 +51,8 @@ def outer_name(serialized: str) -> tuple[str, bool]:
     name = serialized.replace("::", ".").removesuffix(".").removesuffix(".default")
     if name in _IRREGULAR:
         return _IRREGULAR[name], True
+    if name.endswith(".grad_input"):
+        return name.removesuffix(".grad_input"), True
     if name.endswith(".out"):
         base = name.removesuffix(".out")
         return f"{base}.Tensor" if base not in LOWERINGS and f"{base}.Tensor" in LOWERINGS else base, True
