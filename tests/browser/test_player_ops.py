@@ -1,5 +1,7 @@
 """The op-test manifest, through the player."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -44,7 +46,10 @@ def check_call(played, plan, call, script):
 
 
 def check_model(page, folder, model, script, profile):
-    plans = {each.name: model.compile(each) for each in PROFILES}
+    subgroups = page.evaluate("async () => (await navigator.gpu.requestAdapter()).features.has('subgroups')")
+    plans = {
+        each.name: model.compile(replace(each, subgroups=each.subgroups and subgroups)) for each in PROFILES
+    }
     write_bundle(folder, plans.values(), {})
     assert_tint_compiles(page, folder)
     played = Played(page, folder.name, profile=profile, cache=False)

@@ -50,7 +50,7 @@ def test_mutations_of_an_exported_llama(recipe):
     assert 0 < sum(1 for _ in plans_of("pte", mutations(seed, 150))) < 150
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(15, marks=pytest.mark.heavy)])
 def test_every_op_with_random_arguments(count):
     """Any argument may also be a string, which must never reach a shader."""
     generators = {op: random.Random(f"{op} {count}") for op in LOWERINGS}

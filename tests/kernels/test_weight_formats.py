@@ -30,6 +30,12 @@ KINDS = [
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
+def each_kind_in_tiers(first, rest):
+    """A software adapter takes seconds to compile each of a GPU's kernels, so most kinds carry a mark."""
+    kinds = [kind if kind in first else pytest.param(kind, marks=rest) for kind in KINDS]
+    return pytest.mark.parametrize("kind", kinds)
+
+
 def matrix(kind, rows, seed=0):
     """Rows of an odd number of records, as a value and as the `gguf` package decodes them."""
     columns = 768 if GGUF_FORMATS[kind].span == 256 else 160
@@ -88,13 +94,13 @@ def test_products_on_a_software_adapter(kind):
     assert routes_of_products(kind, open_device("cpu"), [11, 1]) == ["gemm", "gemv"]
 
 
-@each_kind
+@each_kind_in_tiers(["Q4_K", "Q6_K"], pytest.mark.slow)
 def test_products_of_few_rows(kind):
     assert routes_of_products(kind, open_device("gpu"), [7, 1]) == ["few_rows", "gemv"]
 
 
 @pytest.mark.slow
-@each_kind
+@each_kind_in_tiers(["Q4_0", "Q5_K", "Q6_K", "MXFP4"], pytest.mark.heavy)
 def test_products_within_a_browsers_limits(kind):
     routes = routes_of_products(kind, open_device("gpu", "baseline"), [35, 1, 3])
     assert routes == ["gemm_32x32", "gemv", "few_rows"]

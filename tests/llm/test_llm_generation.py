@@ -247,6 +247,7 @@ def test_logits_that_overflow_raise_and_ids_need_no_tokenizer(tmp_path, device):
         broken.generate([1])
 
 
+@pytest.mark.slow
 def test_a_pte_generates_in_chunks_within_its_exported_context(device):
     export = export_llama()
     call = export.calls[0]

@@ -82,7 +82,7 @@ def forms(*quick):
     return [pytest.param(form, marks=() if form in quick else pytest.mark.slow) for form in FORMS]
 
 
-@pytest.mark.parametrize("form", forms("gemma 3 4b", "gemma 4 e2b"))
+@pytest.mark.parametrize("form", forms("gemma 4 e2b"))
 def test_a_published_checkpoint_and_its_gguf_form_match_transformers(form, tmp_path, device):
     model = TinyModel(tmp_path, FORMS[form], as_given=True)
     if form == "gemma 4 e2b":

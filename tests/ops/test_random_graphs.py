@@ -24,12 +24,12 @@ def seeds(quick, slow, heavy):
     return [*range(quick), *marked]
 
 
-@pytest.mark.parametrize("seed", seeds(24, 100, 800))
+@pytest.mark.parametrize("seed", seeds(12, 60, 800))
 def test_a_compiled_program_matches_eager(seed):
     check(seed, rushlight.compile)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 15, 300))
+@pytest.mark.parametrize("seed", seeds(2, 8, 300))
 def test_a_pte_matches_eager(seed):
     def through_a_pte(*args, device, **options):
         return rushlight.load(rushlight.export_pte(*args, **options), device=device)
