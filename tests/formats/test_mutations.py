@@ -41,7 +41,7 @@ def test_mutations_of_small_files(target, count):
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param({"quantize": "4w"}, id="vulkan", marks=pytest.mark.slow),
+        pytest.param({"quantize": "4w"}, id="vulkan", marks=pytest.mark.heavy),
         pytest.param(XNNPACK_8DA4W, id="xnnpack", marks=pytest.mark.heavy),
     ],
 )

@@ -11,6 +11,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Explain why the sky is blue."}]
 
 
+@pytest.mark.heavy
 def test_f32_agrees_with_transformers_for_32_tokens(device):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

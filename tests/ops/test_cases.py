@@ -22,6 +22,9 @@ from tests.support.adapters import on_swiftshader
 from tests.support.op_cases import ALSO_EXPORTED, exported, manifest_folder, op_cases, through_export_pte
 
 LIGHT = [name for name, case in op_cases().items() if not case.heavy]
+# A software adapter takes nine minutes over them all, so the default tier has a sample.
+QUICK = LIGHT[::6]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in LIGHT if name not in QUICK]
 HEAVY = [pytest.param(name, marks=pytest.mark.heavy) for name in op_cases() if name not in LIGHT]
 
 
@@ -74,7 +77,7 @@ def union(attribute, device):
     return set().union(*(getattr(trial(name, device), attribute) for name in LIGHT))
 
 
-@pytest.mark.parametrize("name", [*LIGHT, *HEAVY])
+@pytest.mark.parametrize("name", [*QUICK, *SLOW, *HEAVY])
 def test_case(name, device):
     problems = trial(name, device).problems
     assert not problems, "\n".join(problems)
@@ -87,15 +90,18 @@ def test_case_through_export_pte(name, device):
     assert play(script, functools.partial(rushlight.load, pte), device).problems == []
 
 
+@pytest.mark.slow
 def test_every_lowering_has_a_case(device):
     reached = union("lowerings", device)
     assert sorted(name for name, lowering in LOWERINGS.items() if lowering.function not in reached) == []
 
 
+@pytest.mark.slow
 def test_every_route_that_is_offered_is_taken(device):
     assert sorted({name for name, *_ in union("offered", device)} - union("taken", device)) == []
 
 
+@pytest.mark.slow
 def test_every_route_in_the_source_is_offered(device):
     # No op reaches the routes that only language models have, and no case uses tensor cores. tests/llm and
     # tests/kernels cover those. Each is named by its folder, its file or its function.

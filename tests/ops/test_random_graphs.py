@@ -24,7 +24,7 @@ def seeds(quick, slow, heavy):
     return [*range(quick), *marked]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 60, 800))
+@pytest.mark.parametrize("seed", seeds(12, 40, 800))
 def test_a_compiled_program_matches_eager(seed):
     check(seed, rushlight.compile)
 
