@@ -72,6 +72,8 @@ def _type_of(name: str, shape: tuple[int, ...], quantization: str, layers: int, 
 
 def _tensor(name: str, shape: tuple[int, ...], kind: str) -> np.ndarray:
     """Scaled so that activations stay near unit variance."""
+    if name.endswith("q_norm.weight"):  # Gemma 4 leaves it to this gain to scale the scores.
+        return np.full(shape, shape[0] ** -0.5, np.float32)
     if len(shape) == 1:
         return np.full(shape, -1 if name.endswith("ssm_a") else 0 if name.endswith("bias") else 1, np.float32)
     picks = np.random.default_rng(zlib.crc32(name.encode())).integers(

@@ -12,6 +12,7 @@ from rushlight.ops import LOWERINGS
 from tests.support import fuzzing
 from tests.support.llama_export import XNNPACK_8DA4W, export_llama
 from tests.support.pte_writer import Delegate
+from tests.support.xnnpack_writer import ABSENT, XnnGraph
 
 
 def plans_of(target, inputs):
@@ -67,6 +68,15 @@ def test_every_xnnpack_node_with_random_arguments(count):
     generator = random.Random(count)
     nodes = (fuzzing.random_node(kind, generator) for kind in [*NODE_FIELDS] * count)
     assert sum(1 for _ in plans_of("xn01", nodes)) > len(NODE_FIELDS) * count // 5
+
+
+@pytest.mark.parametrize("kind", ["Add", "Multiply", "Maximum"])
+def test_an_xnnpack_node_that_lacks_an_operand(kind):
+    graph = XnnGraph()
+    x, y = graph.input((2,)), graph.tensor((2,))
+    graph.node(kind, x, ABSENT, y, 0)
+    with pytest.raises(rushlight.Error, match=f"{kind} cannot take the arguments"):
+        fuzzing.plan(graph.returns(y).program())
 
 
 def peak_bytes(blobs, target="vk00"):

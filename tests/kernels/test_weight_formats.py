@@ -43,7 +43,7 @@ def matrix(kind, rows, seed=0):
     return repacked(kind, data, columns), decoded(kind, data)
 
 
-def routes_of_products(kind, device, counts, *, rows=37, tolerance=2e-5):
+def routes_of_products(kind, device, counts, *, rows=37, tolerance=2e-5, **options):
     """Runs a normed SwiGLU and a plain product at each count of tokens, and gives the routes' names."""
     (gate, gate_floats), (up, up_floats), (plain, plain_floats) = (matrix(kind, rows, s) for s in range(3))
     gain = randn(gate.shape[1])
@@ -52,7 +52,7 @@ def routes_of_products(kind, device, counts, *, rows=37, tolerance=2e-5):
         normed = ir.norm(x, ir.constant(gain), 1e-5)
         return [ir.silu(ir.linear(normed, gate)) * ir.linear(normed, up), ir.linear(x, plain)]
 
-    loaded, routes = Loaded(graph_of(layers, (dim("m", max(counts)), len(gain))), device), []
+    loaded, routes = Loaded(graph_of(layers, (dim("m", max(counts)), len(gain))), device, **options), []
     for count in counts:
         x = randn(count, len(gain))
         loaded.executable.poison_scratch()
@@ -97,6 +97,12 @@ def test_products_on_a_software_adapter(kind):
 @each_kind_in_tiers(["Q4_K", "Q6_K"], pytest.mark.slow)
 def test_products_of_few_rows(kind):
     assert routes_of_products(kind, open_device("gpu"), [7, 1]) == ["few_rows", "gemv"]
+
+
+@each_kind_in_tiers(["Q6_K"], pytest.mark.slow)
+def test_products_of_few_rows_in_16_bit_integers(kind):
+    routes = routes_of_products(kind, open_device("integer"), [3, 1], tolerance=1e-4, rounds_activations=True)
+    assert routes == ["few_rows", "gemv"]
 
 
 @pytest.mark.slow

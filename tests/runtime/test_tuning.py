@@ -58,33 +58,33 @@ def test_a_device_asks_for_its_findings_once(monkeypatch):
 
     def tuned(_, profile):
         asked.append(profile)
-        return replace(profile, tuning=(("gemv_rows", 2),))
+        return replace(profile, tuning=(("gemv_loads", 2),))
 
     monkeypatch.setattr("rushlight.api.device.tuned_profile", tuned)
     with rushlight.Device() as device:
-        assert device._gpu.profile.tuning == device._gpu.profile.tuning == (("gemv_rows", 2),)
+        assert device._gpu.profile.tuning == device._gpu.profile.tuning == (("gemv_loads", 2),)
     assert len(asked) == 1
 
 
 def test_kept_settings_reach_the_native_profile_alone(gpu):
-    tuning.keep(gpu.adapter, {"tensor_products": 0}, {"gemv_rows": 2, "tensor_products": 1})
-    assert dict(tuning.tuned_profile(gpu, gpu.profile).tuning) == {"gemv_rows": 2, "tensor_products": 0}
+    tuning.keep(gpu.adapter, {"tensor_products": 0}, {"gemv_loads": 2, "tensor_products": 1})
+    assert dict(tuning.tuned_profile(gpu, gpu.profile).tuning) == {"gemv_loads": 2, "tensor_products": 0}
     assert tuning.tuned_profile(gpu, replace(gpu.profile, name="baseline")).tuning == ()
 
 
-@pytest.mark.parametrize("damage", [(b":2", b":0"), (b"gemv_rows", b"gone"), (b":1,", b":9,"), (b"}", b"")])
+@pytest.mark.parametrize("damage", [(b":2", b":0"), (b"gemv_loads", b"gone"), (b":1,", b":9,"), (b"}", b"")])
 def test_findings_that_cannot_be_believed_are_made_again(gpu, damage):
-    path = tuning.keep(gpu.adapter, {}, {"gemv_rows": 2})
+    path = tuning.keep(gpu.adapter, {}, {"gemv_loads": 2})
     path.write_bytes(path.read_bytes().replace(*damage))
     assert tuning.tuned_profile(gpu, with_only(gpu)).tuning == ()
-    assert b"gemv_rows" not in path.read_bytes()
+    assert b"gemv_loads" not in path.read_bytes()
 
 
 @pytest.mark.slow
 def test_the_search_times_only_settings_that_change_the_plan(gpu):
-    workload = search.Workload("decode", partial(probes.mlp, 64, 64, [1]), ["gemv_rows", "split_groups"])
+    workload = search.Workload("decode", partial(probes.mlp, 8192, 32, [1]), ["gemv_loads", "split_groups"])
     trials = list(search.search(gpu, gpu.profile, [workload]))
-    assert sorted((trial.setting, trial.value) for trial in trials) == [("gemv_rows", 2), ("gemv_rows", 8)]
+    assert sorted((trial.setting, trial.value) for trial in trials) == [("gemv_loads", 2), ("gemv_loads", 8)]
     assert all(trial.speed > 0 for trial in trials)
 
 

@@ -10,6 +10,7 @@ from rushlight.ir.control import with_bodies_rewritten
 from rushlight.ir.graph import Graph, Node, merge_equal_nodes
 from rushlight.kernels.registry import choose_routes
 from rushlight.kernels.task import Task
+from rushlight.passes.block_channels import block_channels
 from rushlight.passes.compose_views import compose_views
 from rushlight.passes.compress_weights import compress_weights
 from rushlight.passes.decompose import decompose
@@ -75,6 +76,7 @@ def optimize(
         *([partial(compress_weights, dtype=weights)] if weights else []),
         *(fusions if fuse else []),
         partial(split_weights, binding_bytes=profile.binding_bytes),
+        *([partial(block_channels, half_precision=half_precision)] if fuse and profile.matrix_size else []),
         *([halve_products] if half_precision else []),
         partial(decompose, has_kernel=has_kernel),
     ]

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Size
-from rushlight.ir.elementwise import apply, where, widen
+from rushlight.ir.elementwise import apply, cast, where, widen
 from rushlight.ir.graph import Type, Value
 from rushlight.ir.leaves import full, iota
 from rushlight.ir.matmul import matmul
+from rushlight.ir.movement import Copy
 from rushlight.ir.reductions import Composite, reduce
 from rushlight.ir.views import broadcast_to, move_axis, reshape, transpose, unsqueeze
 
@@ -28,6 +30,8 @@ class Scoring(Composite):
     scale: float
     causal: bool
     softcap: float | None
+    rounds_terms: bool
+    """Set if the operands are f16, and scaled so that f16 holds the terms that a gradient sums."""
 
     def scores(self, inputs: Sequence[Value]) -> tuple[Value, Value | float]:
         """`[B, H, S, T]`, and their slopes against the products that they come from."""
@@ -76,7 +80,7 @@ class AttentionGradient(Scoring):
         weights = apply("exp", scores - unsqueeze(log_totals, 3))
         if self.of != "v":
             weights = weights * (_products(dy, v) - unsqueeze(overlaps, 3)) * slopes
-        mixed = move_axis({"q": k, "k": q, "v": dy}[self.of], 1, 2)
+        mixed = move_axis(widen({"q": k, "k": q, "v": dy}[self.of]), 1, 2)
         return move_axis(matmul(weights if self.of == "q" else transpose(weights), mixed), 2, 1)
 
 
@@ -92,21 +96,41 @@ class Attended:
     mask: Value | None = None
     firsts: Value | None = None
     softcap: float | None = None
+    in_halves: bool = False
+    """Whether the products' operands may be rounded to f16, for tensor cores."""
 
     def log_totals(self) -> Value:
-        return LogTotals(self.scale, self.causal, self.softcap)(*self._by_head()[:2], *self._limits())
+        return LogTotals(*self._settings)(*map(self._by_head, (self.q, self.k)), *self._limits())
 
     def gradients(self, y: Value, dy: Value, log_totals: Value) -> list[Value]:
         """Of q, k and v, in f32."""
-        overlaps = reduce("sum", move_axis(widen(y) * widen(dy), 1, 2), [3])
-        operands = *self._by_head(), widen(dy), widen(log_totals), overlaps, *self._limits()
-        dq, dk, dv = (
-            AttentionGradient(self.scale, self.causal, self.softcap, of)(*operands) for of in ("q", "k", "v")
-        )
-        return [dq, _summed_heads(dk, self.k.shape[2]), _summed_heads(dv, self.v.shape[2])]
+        dy, v = widen(dy), widen(self.v)
+        dy_unit, v_unit = self._units(dy, v) if self.in_halves else (widen(1.0), widen(1.0))
+        if self.in_halves:
+            y, dy, v = widen(y) / v_unit, dy / dy_unit, v / v_unit
+        overlaps = reduce("sum", move_axis(widen(y) * dy, 1, 2), [3])
+        operands = *map(self._by_head, (self.q, self.k, v, dy)), widen(log_totals), overlaps, *self._limits()
+        dq, dk, dv = (AttentionGradient(*self._settings, of)(*operands) for of in ("q", "k", "v"))
+        dk, dv = _summed_heads(dk, self.k.shape[2]), _summed_heads(dv, self.v.shape[2])
+        return [dq * (dy_unit * v_unit), dk * (dy_unit * v_unit), dv * dy_unit] if self.in_halves else [dq, dk, dv]
 
-    def _by_head(self) -> list[Value]:
-        return [_repeated_heads(widen(x), self.q.shape[2]) for x in (self.q, self.k, self.v)]
+    @property
+    def _settings(self) -> tuple[float, bool, float | None, bool]:
+        return self.scale, self.causal, self.softcap, self.in_halves
+
+    def _units(self, dy: Value, v: Value) -> tuple[Value, Value]:
+        """What to divide them by, so that the terms are as large as can be, and none overflows f16.
+
+        With values of at most 1, a term is at most twice the head's size times the scale times dy's peak.
+        """
+        dy_peak, v_peak = (apply("maximum", reduce("max", apply("abs", x), range(4)), 1e-30) for x in (dy, v))
+        return dy_peak * (max(1, expr.upper(v.shape[3]) * abs(self.scale)) / 2**14), v_peak
+
+    def _by_head(self, x: Value) -> Value:
+        return _repeated_heads(self._halved(x) if self.in_halves else widen(x), self.q.shape[2])
+
+    def _halved(self, x: Value) -> Value:
+        return x if x.dtype is DType.F16 else Copy("halved")(cast(x, DType.F16))
 
     def _limits(self) -> tuple[Value, Value]:
         batch, queries, heads, _ = self.q.shape
@@ -115,7 +139,7 @@ class Attended:
 
 
 def _products(a: Value, b: Value) -> Value:
-    return matmul(move_axis(a, 1, 2), move_axis(b, 1, 3))
+    return matmul(move_axis(widen(a), 1, 2), move_axis(widen(b), 1, 3))
 
 
 def _repeated_heads(x: Value, heads: Size) -> Value:

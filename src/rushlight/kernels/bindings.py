@@ -42,20 +42,26 @@ class Bindings:
         self.formats: dict[str, WeightFormat] = {}
         """Those of the quantised matrices that the shader reads."""
         self._reads: dict[Stored, set[int]] = {}
+        self._raw_reads: dict[Stored, str] = {}
         self._writes: dict[Stored, str] = {}
 
     @property
     def buffers(self) -> tuple[Stored, ...]:
-        return (*self._reads, *self._writes)
+        return (*self._reads, *self._raw_reads, *self._writes)
 
     @property
     def writes(self) -> tuple[bool, ...]:
-        return (False,) * len(self._reads) + (True,) * len(self._writes)
+        return (False,) * (len(self._reads) + len(self._raw_reads)) + (True,) * len(self._writes)
 
     def loader(self, stored: Stored, words: int) -> str:
         """The name of a function from a position, counted in runs of `words`, to those words."""
         self._reads.setdefault(stored, set()).add(words)
         return f"{_name(stored)}_words{words}"
+
+    def readable(self, stored: Stored, element: str) -> str:
+        """The name of a `read` array of `element`, for a buffer that has no loader."""
+        self._raw_reads[stored] = element
+        return _name(stored)
 
     def writable(self, stored: Stored, element: str) -> str:
         """The name of a `read_write` array of `element`."""
@@ -88,7 +94,7 @@ class Bindings:
         lines = []
         for binding, stored in enumerate(self.buffers, start=1):
             name, written = _name(stored), stored in self._writes
-            element = self._writes[stored] if written else WORDS[max(self._reads[stored])]
+            element = self._writes.get(stored) or self._raw_reads.get(stored) or WORDS[max(self._reads[stored])]
             access = "read_write" if written else "read"
             lines.append(f"@group(0) @binding({binding}) var<storage, {access}> {name}: array<{element}>;")
         for stored, widths in self._reads.items():

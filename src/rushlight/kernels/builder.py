@@ -18,9 +18,8 @@ import jinja2
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Expr, Shape, Size
-from rushlight.ir.elementwise import is_widening
 from rushlight.ir.graph import Value, ancestors
-from rushlight.ir.views import View, dense_strides, layout
+from rushlight.ir.views import View, dense_strides
 from rushlight.kernels import prelude, scalars
 from rushlight.kernels.bindings import Bindings
 from rushlight.kernels.blocks import Blocks, field_type
@@ -102,20 +101,10 @@ class Kernel:
 
     def half_reader(self, name: str, value: Value, *, tile: Sequence[Step]) -> None:
         """A reader of runs of 8 that gives them as f16, packed into a `vec4u`."""
-        base, view = layout(value)
-        while is_widening(base):
-            base, view = layout(view.rebuild(base.inputs[0])[0])
-        aligned = all(expr.divides(8, size) for size in (view.offset, view.shape[-1], *view.strides[:-1]))
-        if (
-            isinstance(base.op, Stored)
-            and base.op.storage is Storage.F16
-            and aligned
-            and view.strides[-1] == 1
-        ):
-            body = self._body()
+        body = self._body()
+        start, within = _locate(body, value.shape, dense_strides(value.shape), 8, tile)
+        if words := expr.divides(8, value.shape[-1]) and body.stored_halves(value, start):
             self._touch(value)
-            start, within = _locate(body, view.shape, view.strides, 8, tile)
-            words = f"{self._bindings.loader(base.op, 4)}({body.size((view.offset + start) // 8)})"
             lines = [
                 *body.lines,
                 f"return select(vec4u(), {words}, {within});" if within else f"return {words};",
@@ -134,9 +123,9 @@ class Kernel:
         block = body.block(blocks, start // BLOCK)
         self._define(name, len(shape), [*body.lines, f"return {block};"], f"{blocks.format.name}_block")
 
-    def raw_array(self, stored: Stored, element: str) -> str:
-        """The name of a buffer that the template writes by itself."""
-        return self._bindings.writable(stored, element)
+    def raw_array(self, stored: Stored, element: str, *, written: bool = True) -> str:
+        """The name of a buffer that the template reaches by itself."""
+        return (self._bindings.writable if written else self._bindings.readable)(stored, element)
 
     def writer(
         self,

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
 from rushlight.core.expr import Atom, Expr, Size, Symbol
-from rushlight.ir.elementwise import Map
+from rushlight.ir.elementwise import Map, is_widening
 from rushlight.ir.graph import Value
 from rushlight.ir.leaves import Fill, Iota
 from rushlight.ir.matmul import DequantizeBlocks, DequantizeGroups
@@ -24,6 +24,7 @@ from rushlight.kernels import scalars
 from rushlight.kernels.bindings import Bindings, aligned_words, unpack
 from rushlight.kernels.blocks import Blocks, field_type
 from rushlight.kernels.task import Stored
+from rushlight.plan.storage import Storage
 from rushlight.quant import BLOCK
 
 _LONGEST_POSITION = 1000
@@ -127,6 +128,23 @@ class Body:
             fields.append(f"{field_type(plane)}({', '.join(parts)})")
         return self.let(f"{name}_block({', '.join(fields)})")
 
+    def stored_halves(self, value: Value, position: Size) -> str | None:
+        """The `vec4u` that holds eight elements from `position` on, if they are stored together as f16."""
+        positions = [position + i for i in range(8)]
+        while isinstance(value.op, View) or is_widening(value):
+            if isinstance(value.op, View):
+                positions = [self._through(value.op, each) for each in positions]
+            value = value.inputs[0]
+        first = positions[0]
+        is_run = expr.divides(8, first) and positions == [first + i for i in range(8)]
+        if is_run and isinstance(value.op, Stored) and value.op.storage is Storage.F16:
+            return f"{self._bindings.loader(value.op, 4)}({self.size(first // 8)})"
+        return None
+
+    def _through(self, view: View, position: Size) -> Size:
+        """The position in a view's operand."""
+        return view.offset + (position if view.is_dense else ravel(self._unravel(position, view.shape), view.strides))
+
     def _compute(self, value: Value, position: Size) -> str:
         match op := value.op:
             case Stored():
@@ -145,8 +163,7 @@ class Body:
                 own = self._unravel(position, op.shape)
                 return self._pad(pad, value.inputs[0], [ravel(own, along) for along in steps])
             case View():
-                within = position if op.is_dense else ravel(self._unravel(position, op.shape), op.strides)
-                return self.element(value.inputs[0], op.offset + within)
+                return self.element(value.inputs[0], self._through(op, position))
             case DequantizeBlocks():
                 block, quad = expr.quotient(position, BLOCK), expr.quotient(position, 4)
                 stored = self.block(Blocks(op.format, value.inputs), block)

@@ -1,14 +1,36 @@
 {#- Combines `name` over the lanes that share a row, through the workgroup array `cells`; all get the result.
-    Without a second lane there is no barrier. #}
-$ macro across(name, cells, combine, lanes)
-$ if lanes > 1
-  {{ cells }}[thread] = {{ name }};
-  workgroupBarrier();
-$ for level in range((lanes - 1).bit_length() - 1, -1, -1)
-  if (lane < {{ [2 ** level, lanes - 2 ** level] | min }}) { {{ cells }}[thread] = {{ combine }}({{ cells }}[thread], {{ cells }}[thread + {{ 2 ** level }}]); }
-  workgroupBarrier();
+    Each `shuffled` neighbours first combine theirs by subgroup shuffles, and need one cell between them.
+    Without a second cell there is no barrier. #}
+$ macro across(name, cells, combine, lanes, shuffled=1)
+$ for level in range(shuffled.bit_length() - 1)
+  {{ name }} = {{ combine }}({{ name }}, subgroupShuffleXor({{ name }}, {{ 2 ** level }}u));
 $ endfor
-  {{ name }} = {{ cells }}[thread - lane];
+$ set count = lanes // shuffled
+$ if count > 1
+  {
+    let cell = thread / {{ shuffled }};
+    let place = cell % {{ count }};
+    let is_owner = thread % {{ shuffled }} == 0;
+    if (is_owner) { {{ cells }}[cell] = {{ name }}; }
+    workgroupBarrier();
+{#- Each round combines four cells into the first of them, until every lane can read all that remain. #}
+$ set left = namespace(cells=count)
+$ for _ in range(count.bit_length()) if left.cells > 4
+$ set kept = (left.cells + 3) // 4
+    if (is_owner && place < {{ kept }}) {
+$ for other in range(kept, left.cells, kept)
+      if (place + {{ other }} < {{ left.cells }}) { {{ name }} = {{ combine }}({{ name }}, {{ cells }}[cell + {{ other }}]); }
+$ endfor
+      {{ cells }}[cell] = {{ name }};
+    }
+    workgroupBarrier();
+$ set left.cells = kept
+$ endfor
+    {{ name }} = {{ cells }}[cell - place];
+$ for other in range(1, left.cells)
+    {{ name }} = {{ combine }}({{ name }}, {{ cells }}[cell - place + {{ other }}]);
+$ endfor
+  }
 $ endif
 $ endmacro
 

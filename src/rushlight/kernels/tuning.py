@@ -10,17 +10,13 @@ from rushlight.plan.profile import Profile
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults are reckoned for an H100. `rushlight tune` measures, and keeps others for an adapter."""
+    """The defaults are measured on an H200. `rushlight tune` measures, and keeps others for an adapter."""
 
-    gemv_threads: int = 256
-    gemv_lanes: int = 256
-    """The most threads that share a row of weights."""
-    gemv_rows: int = 4
-    """Rows of 4-bit weights that a thread loads at once."""
-    gemv_groups: int = 528
-    """How many workgroups fill the GPU. Beyond that, each takes more rows, which share its copy of x."""
-    gemv_rounds: int = 8
-    """The most times that a workgroup goes on to further rows."""
+    gemv_threads: int = 512
+    gemv_groups: int = 256
+    """How many workgroups of that size fill the GPU. Beyond that, each takes more rows of weights."""
+    gemv_loads: int = 4
+    """Blocks of 4-bit weights that a thread loads at once."""
     shuffle_lanes: int = 32
     """The most threads that add their sums by subgroup shuffles. 1 uses workgroup memory alone."""
     few_rows: int = 16
@@ -32,8 +28,9 @@ class Tuning:
     split_groups: int = 528
     """A product of few rows on tensor cores splits K, up to this many workgroups. 0 turns that route off."""
     tensor_products: int = 1
-    """0 turns the route off, as it does for the next two."""
+    """0 turns the route off, as it does for the next three."""
     integer_products: int = 1
+    integer_planes: int = 1
     tensor_attention: int = 1
 
     decode_tokens: int = 8
@@ -44,7 +41,7 @@ class Tuning:
     split_head_threads: int = 128
     split_heads: int = 4
     """The most query heads that read a split of their keys together."""
-    split_head_groups: int = 528
+    split_head_groups: int = 264
 
 
 @cache

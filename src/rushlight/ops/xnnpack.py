@@ -161,27 +161,38 @@ def _pad(x: Value, *, before: Sequence[int], after: Sequence[int], filler: float
     return ir.pad(x, before, after, filler)
 
 
-_SCALAR_OPS = {
+def _unary(name: str, x: Value) -> Value:
+    return ir.apply(name, x)
+
+
+def _binary(name: str, a: Value, b: Value) -> Value:
+    return ir.apply(name, a, b)
+
+
+_UNARY = {
     "Abs": "abs",
-    "Add": "add",
     "Ceiling": "ceil",
     "Cos": "cos",
-    "Div": "div",
     "Exp": "exp",
     "Floor": "floor",
     "Log": "log",
-    "Maximum": "maximum",
-    "Minimum": "minimum",
-    "Multiply": "mul",
     "ReciprocalSquareRoot": "rsqrt",
     "Sigmoid": "sigmoid",
     "Sin": "sin",
     "SquareRoot": "sqrt",
-    "Subtract": "sub",
     "Tanh": "tanh",
 }
+_BINARY = {
+    "Add": "add",
+    "Div": "div",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+    "Multiply": "mul",
+    "Subtract": "sub",
+}
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{kind: partial(ir.apply, name) for kind, name in _SCALAR_OPS.items()},
+    **{kind: partial(_unary, name) for kind, name in _UNARY.items()},
+    **{kind: partial(_binary, name) for kind, name in _BINARY.items()},
     "ApproxGelu": partial(activations.gelu, approximate="tanh"),
     "ELU": activations.elu,
     "Gelu": activations.gelu,

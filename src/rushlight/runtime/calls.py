@@ -21,11 +21,16 @@ class Fed:
     """Where to copy it from, unless it is in the input's own buffer already."""
 
 
-def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
-    """The call's registers. Anything that the host can tell is wrong is raised here, before any write."""
+def check_inputs(method: Method, inputs: Sequence[Array | Fed], earlier: Sequence[int] = ()) -> list[int]:
+    """The call's registers. Anything that the host can tell is wrong is raised here, before any write.
+
+    An `earlier` call's registers serve again if its symbols were the same, as they are in most decode steps.
+    """
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
         _check_port(position, port, given)
-    registers = integers.run(method.program, [_symbol(method, i, inputs) for i in range(len(method.symbols))])
+    symbols = [_symbol(method, i, inputs) for i in range(len(method.symbols))]
+    is_repeat = earlier and earlier[: len(symbols)] == symbols
+    registers = list(earlier) if is_repeat else integers.run(method.program, symbols)
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
         for axis, (register, size) in enumerate(zip(port.shape, given.shape, strict=True)):
             if size != registers[register]:

@@ -68,6 +68,8 @@ class Executable:
         """False from an interruption that left some of the state written and some not, until `reset`."""
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
         self._read_on_device = _buffers_in_use(plan)
+        self._registers: dict[str, list[int]] = {}
+        """Those of each method's latest call."""
         self._owned = OwnedBuffers(gpu)
         self._staging = Staging(gpu, self._owned)
         self._turn_lock = threading.RLock() if any(method.flow for method in plan.methods.values()) else None
@@ -183,7 +185,7 @@ class Executable:
         the device, for a later call that passes `Fed`. With `keep`, the results are `Tensor`s instead.
         """
         method, feed = self.plan.methods[name], feed or {}
-        registers = check_inputs(method, inputs)
+        registers = self._registers[name] = check_inputs(method, inputs, self._registers.get(name, ()))
         read = range(len(method.outputs)) if outputs is None else outputs
         wanted = frozenset([*read, *feed])
         with self._turn():
@@ -222,7 +224,7 @@ class Executable:
             nonlocal unawaited
             unawaited = 0
             with self.in_use():
-                readings = self._run_and_read(_NOTHING, {buffer: 4, **self._faults(method)}, [], method.fault)
+                readings = self._run_and_read(_NOTHING, {buffer: 4, **self._faults(method.fault)}, [], method.fault)
             data = self.collect(readings)
             _raise_faults(self.plan, method, data)
             return int.from_bytes(data[buffer][:4], "little", signed=True)
@@ -253,7 +255,8 @@ class Executable:
         # Outputs may share a buffer, and then the longest wins.
         fetched = {ports[i].buffer: sizes[i] for i in sorted(filter(sizes.get, read), key=sizes.__getitem__)}
         kept_sizes, fetched = (fetched, {}) if keep else ({}, fetched)
-        fetched |= self._faults(method)
+        fault = method.fault if recording.may_fault else None
+        fetched |= self._faults(fault)
         with self.in_use():
             feeds = [
                 Copy(self.buffers[ports[i].buffer], self.buffers[method.inputs[target].buffer], sizes[i])
@@ -261,13 +264,13 @@ class Executable:
             ]
             kept = {buffer: Allocation(self.gpu, size) for buffer, size in kept_sizes.items()}
             feeds += [Copy(self.buffers[b], kept[b].buffer, size) for b, size in kept_sizes.items()]
-            readings = self._run_and_read(recording, fetched, feeds, method.fault)
+            readings = self._run_and_read(recording, fetched, feeds, fault)
             readings = readings or (self._fence() if kept else {})
         return Pending(self, method, registers, recording, frozenset(read), readings, kept if keep else None)
 
-    def _faults(self, method: Method) -> dict[int, int]:
+    def _faults(self, fault: int | None) -> dict[int, int]:
         """The fault buffer, if there is one, with its size."""
-        return {} if method.fault is None else {method.fault: self.plan.buffers[method.fault].size}
+        return {} if fault is None else {fault: self.plan.buffers[fault].size}
 
     def _clearing(self, fault: int | None) -> list[Copy]:
         return [] if fault is None else [Copy(self._zeros, self.buffers[fault], self.buffers[fault].size)]
@@ -406,7 +409,7 @@ class Pending:
 
 
 def _raise_faults(plan: Plan, method: Method, data: Mapping[int, bytearray]) -> None:
-    if method.fault is not None:
+    if method.fault is not None and method.fault in data:
         for message, raised in zip(plan.faults, memoryview(data[method.fault]).cast("i"), strict=False):
             if raised:
                 raise InputError(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rushlight.plan.schema import Method, Run
 from rushlight.runtime.calls import choose_dispatches
@@ -16,6 +16,15 @@ class Recording:
     chosen: Sequence[tuple[int, str]]
     """Each dispatch's position in the method, and the name of its route."""
     submissions: Sequence[list[Launch]]
+    may_fault: bool = True
+    """Whether any of them can raise a fault flag. If none can, the flags need not be read."""
+
+
+class _Remembered(NamedTuple):
+    call: object
+    key: object
+    """What the recording depends on, which other calls may share."""
+    recording: Recording
 
 
 class Recorder:
@@ -31,7 +40,7 @@ class Recorder:
         self._grids = list({register for dispatch in dispatches for register in dispatch.grid})
         self._costs = list({dispatch.flops for dispatch in dispatches})
         self._parts: dict[Run, Recorder] = {}
-        self._latest: tuple[object, Recording] | None = None
+        self._latest = _Remembered(None, None, Recording((), ()))
 
     def part(self, run: Run) -> Recorder:
         """A recorder of some of the steps."""
@@ -41,6 +50,9 @@ class Recorder:
         return self._parts[run]
 
     def record(self, registers: Sequence[int], wanted: frozenset[int], most_flops: int) -> Recording:
+        call, latest = (registers, wanted, most_flops), self._latest
+        if call == latest.call:
+            return latest.recording
         key = (
             wanted,
             most_flops,
@@ -48,10 +60,9 @@ class Recorder:
             [registers[r] for r in self._grids],
             [registers[r].bit_length() for r in self._costs],  # Costs need only be roughly right.
         )
-        latest = self._latest
-        if latest is None or latest[0] != key:
-            latest = self._latest = key, self._cut(registers, wanted, most_flops)
-        return latest[1]
+        recording = latest.recording if key == latest.key else self._cut(registers, wanted, most_flops)
+        self._latest = _Remembered(call, key, recording)
+        return recording
 
     def _cut(self, registers: Sequence[int], wanted: frozenset[int], most_flops: int) -> Recording:
         chosen = choose_dispatches(self._method, registers, wanted)
@@ -65,4 +76,5 @@ class Recorder:
             pipeline, (x, y) = self._pipelines[dispatch.shader], dispatch.grid
             submissions[-1].append((pipeline, self._bind_groups[position], registers[x], registers[y]))
             flops += registers[dispatch.flops]
-        return Recording(chosen, submissions)
+        may_fault = any(self._method.fault in self._method.dispatches[i].buffers for i, _ in chosen)
+        return Recording(chosen, submissions, may_fault)

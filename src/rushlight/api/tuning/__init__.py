@@ -40,10 +40,9 @@ class _Findings:
 # The values that `rushlight tune` tries. A file that holds any other is not believed.
 CANDIDATES: dict[str, tuple[int, ...]] = {
     "gemv_threads": (128, 256, 512),
-    "gemv_lanes": (32, 64, 256),
-    "gemv_rows": (2, 4, 8),
-    "gemv_groups": (64, 264, 528, 1056),
-    "gemv_rounds": (2, 8),
+    "gemv_groups": (32, 64, 128, 256, 512),
+    "gemv_loads": (2, 4, 8),
+    "integer_planes": (0, 1),
     "shuffle_lanes": (1, 32),
     "few_rows": (4, 8, 16),
     "few_rows_with_tensor_cores": (4, 8, 16),
@@ -54,7 +53,7 @@ CANDIDATES: dict[str, tuple[int, ...]] = {
     "whole_head_elements": (1 << 14, 1 << 16, 1 << 17),
     "whole_head_threads": (256, 512),
     "split_head_threads": (64, 128, 256),
-    "split_head_groups": (132, 528, 1056),
+    "split_head_groups": (64, 132, 264, 528),
     "tensor_attention": (0, 1),
 }
 

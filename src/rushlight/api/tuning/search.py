@@ -17,13 +17,13 @@ from rushlight.core.errors import DeviceError
 from rushlight.ir.reference import interpret
 from rushlight.kernels.tuning import tuning_of
 from rushlight.plan.profile import Profile
-from rushlight.plan.schema import Plan
+from rushlight.plan.schema import Plan, Weights
 from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.timing import time_call
 
 # As shares of the largest result: several times what rounding to each type gives.
-_F32, _F16, _INT8 = 1e-4, 1e-2, 5e-2
+_F32, _INT16, _F16, _INT8 = 1e-4, 1e-3, 1e-2, 5e-2
 # A smaller gain than this may be noise.
 _LEAST_GAIN = 0.03
 
@@ -64,7 +64,7 @@ class Workload:
 _mlp = partial(probes.mlp, 3072, 8192, layers=2)
 WORKLOADS = (
     Workload(
-        "decode", partial(_mlp, [1]), [name for name in CANDIDATES if name.startswith(("gemv", "shuffle"))]
+        "decode", partial(_mlp, [1]), [name for name in CANDIDATES if name.startswith(("gemv", "shuffle", "integer_planes"))]
     ),
     Workload(
         "few rows",
@@ -86,22 +86,22 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
     """Those that use an optional feature, or `every` one. Each is checked apart from the others."""
     # So few workgroups let a small product take each size of tile.
     plain = with_settings(
-        profile, {"shuffle_lanes": 1, "tensor_products": 0, "integer_products": 0, "tile_groups": 16}
+        profile, {"shuffle_lanes": 1, "tensor_products": 0, "integer_products": 0, "integer_planes": 0, "tile_groups": 16}
     )
 
-    def check(routes: str, probe: probes.Probe, tolerance: float, setting: str | None = None) -> Check:
-        values = CANDIDATES[setting] if setting else ()
+    def check(routes: str, probe: probes.Probe, tolerance: float, *settings: str) -> Check:
+        """The `settings` turn the routes on. The first is the one to turn off if they are wrong."""
         state: dict[str, Array] = {}
         expected = [interpret(probe.graph, inputs, state)[0] for inputs in probe.calls]
         try:
-            chosen = with_settings(plain, {setting: max(values)} if setting else {})
-            error = _error(_run(gpu, probe, chosen)[0], expected)
+            chosen = with_settings(plain, {name: max(CANDIDATES[name]) for name in settings})
+            error = _error(_run(gpu, probe, _compile(probe, chosen))[0], expected)
             fault = None if error <= tolerance else f"their results are off by {error:.1e}"
         except DeviceError as failure:
             if gpu.lost or "out of GPU memory" in str(failure):
                 raise
             error, fault = np.nan, f"they fail ({str(failure)[:200]})"
-        return Check(routes, {setting: min(values)} if setting else {}, error, fault)
+        return Check(routes, {name: min(CANDIDATES[name]) for name in settings[:1]}, error, fault)
 
     mlp, attention = partial(probes.mlp, 512, 416), partial(probes.attention, 8, 2, 64)
     if every:
@@ -114,6 +114,8 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
         yield check("tensor-core attention", attention([70, 45]), _F16, "tensor_attention")
     if profile.integer_dots:
         yield check("integer products", mlp([20, 600]), _INT8, "integer_products")
+    if profile.integer_dots and profile.subgroups:
+        yield check("integer decoding", mlp([1, 3]), _INT16, "integer_planes", "shuffle_lanes")
 
 
 def search(gpu: Gpu, profile: Profile, workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Trial]:
@@ -122,15 +124,16 @@ def search(gpu: Gpu, profile: Profile, workloads: Sequence[Workload] = WORKLOADS
     for workload in workloads:
         probe = workload.probe()
         timed = workload.timed or range(len(probe.calls))
-        expected, best = _run(gpu, probe, profile, timed)
-        tried = {_code(probe, profile)}
+        compiled = _compile(probe, profile)
+        (expected, best), tried = _run(gpu, probe, compiled, timed), {_code(compiled[0])}
         for name in (name for name in workload.settings if name not in fixed):
             for value in set(CANDIDATES[name]) - {getattr(tuning_of(profile), name)}:
                 candidate = with_settings(profile, {name: value})
-                if (code := _code(probe, candidate)) in tried:  # It changes nothing on this adapter.
+                compiled = _compile(probe, candidate)
+                if (code := _code(compiled[0])) in tried:  # It changes nothing on this adapter.
                     continue
                 tried.add(code)
-                results, seconds = _run(gpu, probe, candidate, timed)
+                results, seconds = _run(gpu, probe, compiled, timed)
                 is_right = _error(results, expected) <= _INT8
                 trial = Trial(workload.name, name, value, best / seconds if is_right else 0)
                 if trial.is_kept:
@@ -138,22 +141,21 @@ def search(gpu: Gpu, profile: Profile, workloads: Sequence[Workload] = WORKLOADS
                 yield trial
 
 
-def _model(probe: probes.Probe) -> Model:
-    return Model({"probe": probe.graph}, rounds_activations=True)
+def _compile(probe: probes.Probe, profile: Profile) -> tuple[Plan, Weights]:
+    return Model({"probe": probe.graph}, rounds_activations=True).compile(profile)
 
 
-def _code(probe: probes.Probe, profile: Profile) -> str:
-    """All of the probe's plan that decides how it runs."""
-    plan: Plan = _model(probe).compile(profile)[0]
+def _code(plan: Plan) -> str:
+    """All of it that decides how it runs."""
     return repr(replace(plan, profile=Profile()))
 
 
 def _run(
-    gpu: Gpu, probe: probes.Probe, profile: Profile, timed: Sequence[int] = ()
+    gpu: Gpu, probe: probes.Probe, compiled: tuple[Plan, Weights], timed: Sequence[int] = ()
 ) -> tuple[list[Array], float]:
     """Each call's result, and the geometric mean of the timed calls' seconds on the GPU."""
     results, seconds = [], []
-    with closing(Executable(gpu, *_model(probe).compile(profile))) as executable:
+    with closing(Executable(gpu, *compiled)) as executable:
         for number, inputs in enumerate(probe.calls):
             call = executable.submit("probe", inputs)
             results.append(call.result()[0])

@@ -98,7 +98,8 @@ $ endif
   let start = start_of_keys(sequence, 0) + split * {{ stride }};
   let stop = end_of_keys(sequence, 0){{ " - 1" if appends }};
 
-  var fetched = fetch(sequence, slots_from(sequence, start + team, stop), key_head, lane);
+  var next_slots = slots_from(sequence, start + step + team, stop);
+  var ahead = fetch(sequence, slots_from(sequence, start + team, stop), key_head, lane);
   if (thread < {{ heads }}) { atomicStore(&peaks[thread], ordered(bitcast<i32>(LOWEST))); }
   stage_heads(sequence, first_head, thread);
   workgroupBarrier();
@@ -126,7 +127,11 @@ $ endfor
 $ endif
 
   for (var first = start; first < stop; first += step) {
-    let next_slots = slots_from(sequence, first + step + team, stop);
+    let fetched = ahead;
+    if (first + step < stop) {
+      ahead = fetch(sequence, next_slots, key_head, lane);
+      next_slots = slots_from(sequence, first + 2 * step + team, stop);
+    }
     var scores = array<f32, {{ count }}>();
 $ for u in range(unroll)
     let k{{ u }} = widen(fetched.keys[{{ u }}]);
@@ -155,7 +160,6 @@ $ for u in range(unroll)
 $ endfor
     }
 $ endfor
-    if (first + step < stop) { fetched = fetch(sequence, next_slots, key_head, lane); }
   }
 
 $ for h in range(heads)
@@ -171,12 +175,24 @@ $ endfor
 $ endfor
   workgroupBarrier();
 
+$ set folded = 8 if teams > 16 else teams
+$ if folded < teams
+  for (var i = thread; i < {{ heads * 2 * folded * lanes }}; i += {{ threads }}) {
+    let first = i / {{ folded * lanes }} * {{ threads }} + i % {{ folded * lanes }};
+    sums[first] = {% for t in range(0, teams, folded) %}{{ " + " if t }}sums[first + {{ t * lanes }}]{% endfor %};
+    if (i < {{ heads * folded }}) {
+      let first = i / {{ folded }} * {{ teams }} + i % {{ folded }};
+      totals[first] = {% for t in range(0, teams, folded) %}{{ " + " if t }}totals[first + {{ t }}]{% endfor %};
+    }
+  }
+  workgroupBarrier();
+$ endif
   for (var i = thread; i < {{ heads * value_quads }}; i += {{ threads }}) {
     let head = i / {{ value_quads }};
     let quad = i % {{ value_quads }};
     var sum = vec4f();
     var total = 0.0;
-$ for t in range(teams)
+$ for t in range(folded)
     sum += sums[(head * 2 + quad % 2) * {{ threads }} + {{ t * lanes }} + quad / 2];
     total += totals[head * {{ teams }} + {{ t }}];
 $ endfor

@@ -3,16 +3,41 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 from rushlight.core.dtypes import DType
 from rushlight.kernels import subgroup_matrices
 from rushlight.kernels.attention.heads import Heads
 from rushlight.kernels.task import Declined, Launch, Route
+from rushlight.plan.profile import Profile
 
 NAME = "attention_tensor"
-SUBGROUPS = 4
-# The first that fits the device is taken. On an H200, 64 keys take a third longer than 32.
-TILE_KEYS = (32, 16)
+
+
+class Tile(NamedTuple):
+    subgroups: int
+    bands: int
+    """Matrices of rows that a subgroup owns, which share its loads of the keys and values."""
+    keys: int
+
+    def rows(self, profile: Profile) -> int:
+        return self.subgroups * self.bands * profile.matrix_size
+
+    def fits(self, profile: Profile, runs: int) -> bool:
+        rows, threads = self.rows(profile), self.subgroups * profile.matrix_lanes
+        vectors = 2 * self.keys * (runs + 1) + rows * (self.keys // 4 + self.keys // 8 + 2) + 1
+        return (
+            rows <= threads <= profile.invocations
+            and self.keys * rows % (8 * threads) == 0  # A lane packs 8 weights at a time.
+            and self.bands**2 * runs * profile.matrix_size <= _MOST_SUMS * profile.matrix_lanes // 8
+            and 16 * vectors <= profile.workgroup_bytes
+        )
+
+
+# The first that fits the device is taken.
+TILES = [Tile(4, 2, 16), Tile(8, 1, 32), Tile(8, 1, 16), Tile(4, 1, 16)]
+_MOST_SUMS = 128
+"""For a thread. More would not stay in its registers."""
 
 
 def on_tensor_cores(heads: Heads) -> Route | Declined:
@@ -23,16 +48,10 @@ def on_tensor_cores(heads: Heads) -> Route | Declined:
         return Declined(NAME, subgroup_matrices.TURNED_OFF)
     if any(x.dtype is not DType.F16 for x in heads.task.node.inputs[1:3]):
         return Declined(NAME, "the keys and values are f32")
-    rows, width = SUBGROUPS * profile.matrix_size, max(_runs(heads))
-    for keys in TILE_KEYS:
-        vectors = max(2 * keys, rows) * (width + 1) + rows * (keys // 4 + keys // 8 + 2) + 1
-        if (
-            keys * profile.matrix_size % (8 * profile.matrix_lanes) == 0  # A lane packs 8 weights at a time.
-            and 16 * vectors <= profile.workgroup_bytes
-            and SUBGROUPS * profile.matrix_lanes <= profile.invocations
-        ):
-            return Route(NAME, partial(_launches, heads, keys))
-    return Declined(NAME, "a head is too wide for the device's workgroup memory")
+    for tile in TILES:
+        if tile.fits(profile, max(_runs(heads))):
+            return Route(NAME, partial(_launches, heads, tile))
+    return Declined(NAME, "a head is too wide for the device's workgroups")
 
 
 def _runs(heads: Heads) -> list[int]:
@@ -41,9 +60,9 @@ def _runs(heads: Heads) -> list[int]:
     return [-(-channels // size) * size // 8 for channels in (heads.channels, heads.value_channels)]
 
 
-def _launches(heads: Heads, keys: int) -> list[Launch]:
+def _launches(heads: Heads, tile: Tile) -> list[Launch]:
     profile = heads.task.profile
-    size, rows = profile.matrix_size, SUBGROUPS * profile.matrix_size
+    size, rows, keys = profile.matrix_size, tile.rows(profile), tile.keys
     kernel = heads.kernel(NAME, tiled=True, mask_run=4, mask_tile=keys)
     q, k, v = heads.task.node.inputs[:3]
     kernel.reader("load_q", q, run=8, tile=heads.edges(size))
@@ -54,7 +73,7 @@ def _launches(heads: Heads, keys: int) -> list[Launch]:
     runs, value_runs = _runs(heads)
     launch = kernel.launch(
         "attention/tensor_cores",
-        threads=SUBGROUPS * profile.matrix_lanes,
+        threads=tile.subgroups * profile.matrix_lanes,
         groups=heads.key_heads * tiles,
         flops=heads.flops,
         enables=subgroup_matrices.ENABLES,
@@ -63,6 +82,7 @@ def _launches(heads: Heads, keys: int) -> list[Launch]:
         tiles=tiles,
         tile_rows=rows,
         tile_keys=keys,
+        bands=tile.bands,
         runs=runs,
         value_runs=value_runs,
         **heads.constants,

@@ -5,64 +5,73 @@ $ include "attention/softmax.wgsl"
 $ include "attention/overflow.wgsl"
 
 // {{ tile_rows }} rows stream the keys {{ tile_keys }} at a time, on tensor cores. A row is one query of one of the
-// heads that share a key head, and each subgroup owns {{ size }} rows.
+// heads that share a key head, and each subgroup owns {{ bands }} matrices of rows.
+//
+// Two phases take turns. One multiplies the last tile's weights by its values, and the queries by the next
+// tile's keys. The other turns those scores into weights, and stages what the first will need.
 //
 // A matrix's rows can be rescaled only through memory. So a row keeps the origin of its exponents until
 // a score exceeds it by SLACK, which leaves its weights well within f16 and makes rescaling rare.
 {{ aliases(size) }}
 const SLACK = 8.0;
+$ set own_rows = bands * size
 $ set stride = [runs, value_runs] | max + 1
 $ set score_stride = tile_keys // 4 + 1
 $ set weight_stride = tile_keys // 8 + 1
-$ set share = tile_keys // 4 // (lanes // size)
-$ set key_rounds = (tile_keys * runs + threads - 1) // threads
-$ set value_rounds = (tile_keys * value_runs + threads - 1) // threads
+$ set share = tile_keys // 4 // (lanes // own_rows)
+$ set widths = {"k": runs, "v": value_runs}
 $ set channels = value_runs * 8 // size
-var<workgroup> staged: array<array<vec4u, {{ size * stride }}>, {{ [2 * tile_keys, tile_rows] | max // size }}>;  // The queries; then keys and values.
-var<workgroup> scores: array<array<vec4f, {{ size * score_stride }}>, {{ tile_rows // size }}>;
-var<workgroup> weights: array<array<vec4u, {{ size * weight_stride }}>, {{ tile_rows // size }}>;
+var<workgroup> staged: array<array<vec4u, {{ size * stride }}>, {{ 2 * tile_keys // size }}>;  // Keys, then values.
+var<workgroup> scores: array<array<vec4u, {{ own_rows * score_stride }}>, {{ threads // lanes }}>;  // f32, and at first the queries.
+var<workgroup> weights: array<array<vec4u, {{ own_rows * weight_stride }}>, {{ threads // lanes }}>;
 var<workgroup> rescale_at: atomic<i32>;
 
 fn put(row: i32, run: i32, halves: vec4u) {
   staged[row / {{ size }}][row % {{ size }} * {{ stride }} + run] = halves;
 }
 
+fn as_halves(low: vec4f, high: vec4f) -> vec4u {
+  return vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+}
+
 {#- Slots are looked up a tile earlier than their keys and values are fetched, so that neither waits. #}
-$ macro look_up(declare, first)
-$ for name, rounds, width in (("k", key_rounds, runs), ("v", value_rounds, value_runs))
-$ for r in range(rounds)
-  {{ declare }}slot_{{ name }}{{ r }} = slot_of(sequence, {{ first }} + (thread + {{ r * threads }}) / {{ width }});
-$ endfor
+$ macro look_up(name, declare, first)
+$ for i in range(0, tile_keys * widths[name], threads)
+  {{ declare }}slot_{{ name }}{{ i }} = slot_of(sequence, {{ first }} + (thread + {{ i }}) / {{ widths[name] }});
 $ endfor
 $ endmacro
 
-$ macro fetch(declare)
-$ for name, rounds, width in (("k", key_rounds, runs), ("v", value_rounds, value_runs))
-$ for r in range(rounds)
-  {{ declare }}ahead_{{ name }}{{ r }} = load_{{ name }}(batch, slot_{{ name }}{{ r }}, key_head, (thread + {{ r * threads }}) % {{ width }});
-$ endfor
+$ macro fetch(name, declare)
+$ for i in range(0, tile_keys * widths[name], threads)
+  {{ declare }}ahead_{{ name }}{{ i }} = load_{{ name }}(batch, slot_{{ name }}{{ i }}, key_head, (thread + {{ i }}) % {{ widths[name] }});
 $ endfor
 $ endmacro
 
-$ macro stage(name, rounds, width, first_row)
-$ for r in range(rounds)
-    if ({{ "true" if (r + 1) * threads <= tile_keys * width else "thread < %d" % (tile_keys * width - r * threads) }}) {
-      put({{ first_row }} + (thread + {{ r * threads }}) / {{ width }}, (thread + {{ r * threads }}) % {{ width }}, {{ name }}{{ r }});
-    }
+{#- Stages a tile, fetches the one after it, and looks up the one at `first`. #}
+$ macro advance(name, first)
+$ set count = tile_keys * widths[name]
+$ for i in range(0, count, threads)
+  if ({{ "true" if i + threads <= count else "thread < %d" % (count - i) }}) {
+    put({{ tile_keys if name == "v" else 0 }} + (thread + {{ i }}) / {{ widths[name] }}, (thread + {{ i }}) % {{ widths[name] }}, ahead_{{ name }}{{ i }});
+  }
 $ endfor
+{{ fetch(name, "") }}
+{{ look_up(name, "", first) }}
 $ endmacro
 
 {#- Combines a number over the lanes that share a row. #}
 $ macro across_row(name, combine)
-$ for level in range((lanes // size).bit_length() - 1)
-    {{ name }} = {{ combine % (name, "subgroupShuffleXor(%s, %du)" % (name, size * 2 ** level)) }};
+$ for level in range((lanes // own_rows).bit_length() - 1)
+    {{ name }} = {{ combine % (name, "subgroupShuffleXor(%s, %du)" % (name, own_rows * 2 ** level)) }};
 $ endfor
 $ endmacro
 
 {#- Puts the sums from matrix `start` on into `scores`, as many as fit. #}
 $ macro spill(start)
+$ for b in range(bands)
 $ for c in range(start, [start + tile_keys // size, channels] | min)
-  {{ save("scores[subgroup]", (c - start) * size // 4, score_stride, "sum%d" % c) }}
+  {{ save("scores[subgroup]", b * size * score_stride + (c - start) * size // 4, score_stride, "sum%d_%d" % (b, c)) }}
+$ endfor
 $ endfor
   workgroupBarrier();
 $ endmacro
@@ -76,54 +85,71 @@ fn run(group: i32, thread: i32) {
   let batch = sequence.batch;
   if (first_row >= sequence.length * {{ sharing }}) { return; }
   let subgroup = thread / {{ lanes }};
-  let row = thread % {{ size }};
-  let part = thread % {{ lanes }} / {{ size }} * {{ share }};
-  let query = (first_row + subgroup * {{ size }} + row) / {{ sharing }};
-  let head = key_head * {{ sharing }} + (first_row + subgroup * {{ size }} + row) % {{ sharing }};
+  let row = thread % {{ own_rows }};
+  let part = thread % {{ lanes }} / {{ own_rows }} * {{ share }};
+  let cell = row * {{ score_stride }} + part;
+  let query = (first_row + subgroup * {{ own_rows }} + row) / {{ sharing }};
+  let head = key_head * {{ sharing }} + (first_row + subgroup * {{ own_rows }} + row) % {{ sharing }};
   let own_start = start_of_keys(sequence, query);
   let own_end = end_of_keys(sequence, query);
   let start = start_of_keys(sequence, first_row / {{ sharing }});
 
-{{ look_up("var ", "start") }}
-{{ fetch("var ") }}
-{{ look_up("", "start + %d" % tile_keys) }}
-  for (var i = thread; i < {{ tile_rows * runs }}; i += {{ threads }}) {
-    let at = first_row + i / {{ runs }};
-    let q = load_q(batch, row_of(sequence, at / {{ sharing }}), key_head * {{ sharing }} + at % {{ sharing }}, i % {{ runs }});
-    let low = for_cache(q[0]);
-    let high = for_cache(q[1]);
-    put(i / {{ runs }}, i % {{ runs }}, vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw)));
-  }
-  if (thread == 0) { atomicStore(&rescale_at, -1); }
-  workgroupBarrier();
-$ for d in range(runs * 8 // size)
-  let q{{ d }} = {{ load("Left", "staged[subgroup]", d * size // 8, stride) }};
+$ for name in "kv"
+{{ look_up(name, "var ", "start") }}
+{{ fetch(name, "var ") }}
+{{ look_up(name, "", "start + %d" % tile_keys) }}
 $ endfor
+  if (thread == 0) { atomicStore(&rescale_at, -1); }
+$ for first in range(0, runs, tile_keys // 4)
+$ set count = [tile_keys // 4, runs - first] | min
+$ for i in range(0, own_rows * count, lanes)
+  if (thread % {{ lanes }} + {{ i }} < {{ own_rows * count }}) {
+    let i = thread % {{ lanes }} + {{ i }};
+    let at = first_row + subgroup * {{ own_rows }} + i / {{ count }};
+    let q = load_q(batch, row_of(sequence, at / {{ sharing }}), key_head * {{ sharing }} + at % {{ sharing }}, {{ first }} + i % {{ count }});
+    scores[subgroup][i / {{ count }} * {{ score_stride }} + i % {{ count }}] = as_halves(for_cache(q[0]), for_cache(q[1]));
+  }
+$ endfor
+  workgroupBarrier();
+$ for b in range(bands)
+$ for d in range(count * 8 // size)
+  let q{{ b }}_{{ first * 8 // size + d }} = {{ load("Left", "scores[subgroup]", b * size * score_stride + d * size // 8, score_stride) }};
+$ endfor
+$ endfor
+$ if loop.last
+{{ advance("k", "start + %d" % (2 * tile_keys)) }}
+$ endif
+  workgroupBarrier();
+$ endfor
+$ for b in range(bands)
 $ for c in range(channels)
-  var sum{{ c }} = Result();
+  var sum{{ b }}_{{ c }} = Result();
+$ endfor
 $ endfor
   var origin = LOWEST;
   var total = 0.0;
-  workgroupBarrier();
 
   let stop = end_of_keys(sequence, (first_row + {{ tile_rows - 1 }}) / {{ sharing }});
   for (var first = start; first < stop; first += {{ tile_keys }}) {
-{{ stage("ahead_k", key_rounds, runs, 0) }}
-{{ stage("ahead_v", value_rounds, value_runs, tile_keys) }}
-    workgroupBarrier();
-{{ fetch("  ") }}
-{{ look_up("  ", "first + %d" % (2 * tile_keys)) }}
 $ for j in range(tile_keys // size)
-    var dot{{ j }} = Result();
+    {
 $ for d in range(runs * 8 // size)
-    dot{{ j }} = subgroupMatrixMultiplyAccumulate(q{{ d }}, {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }}, dot{{ j }});
+      let k{{ d }} = {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }};
+$ for b in range(bands)
+      let dot{{ b }}_{{ d }} = subgroupMatrixMultiplyAccumulate(q{{ b }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (b, d - 1) if d else "Result()" }});
 $ endfor
-    {{ save("scores[subgroup]", j * size // 4, score_stride, "dot%d" % j) }}
+$ endfor
+$ for b in range(bands)
+      {{ save("scores[subgroup]", b * size * score_stride + j * size // 4, score_stride, "dot%d_%d" % (b, runs * 8 // size - 1)) }}
+$ endfor
+    }
 $ endfor
     workgroupBarrier();
 
+{{ advance("k", "first + %d" % (3 * tile_keys)) }}
+{{ advance("v", "first + %d" % (2 * tile_keys)) }}
 $ for j in range(share)
-    let product{{ j }} = capped4(scores[subgroup][row * {{ score_stride }} + part + {{ j }}] * {{ scale }});
+    let product{{ j }} = capped4(bitcast<vec4f>(scores[subgroup][cell + {{ j }}]) * {{ scale }});
     var score{{ j }} = {{ masked("product%d" % j, "batch, head, query, first / 4 + part + %d" % j) }};
 $ endfor
     if ((first < own_start) | (first + {{ tile_keys }} > own_end)) {
@@ -149,9 +175,7 @@ $ for j in range(0, share, 2)
     let low{{ j }} = exp(score{{ j }} - origin);
     let high{{ j }} = exp(score{{ j + 1 }} - origin);
     added += low{{ j }} + high{{ j }};
-    weights[subgroup][row * {{ weight_stride }} + (part + {{ j }}) / 2] = vec4u(
-      pack2x16float(low{{ j }}.xy), pack2x16float(low{{ j }}.zw), pack2x16float(high{{ j }}.xy), pack2x16float(high{{ j }}.zw),
-    );
+    weights[subgroup][row * {{ weight_stride }} + (part + {{ j }}) / 2] = as_halves(low{{ j }}, high{{ j }});
 $ endfor
     total = total * fade + added.x + added.y + added.z + added.w;
 
@@ -159,34 +183,40 @@ $ endfor
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
 $ for j in range(share)
-      scores[subgroup][row * {{ score_stride }} + part + {{ j }}] *= fade;
+      scores[subgroup][cell + {{ j }}] = bitcast<vec4u>(bitcast<vec4f>(scores[subgroup][cell + {{ j }}]) * fade);
 $ endfor
       workgroupBarrier();
+$ for b in range(bands)
 $ for c in range(start, [start + tile_keys // size, channels] | min)
-      sum{{ c }} = {{ load("Result", "scores[subgroup]", (c - start) * size // 4, score_stride) }};
+      sum{{ b }}_{{ c }} = {{ load("Result", "scores[subgroup]", b * size * score_stride + (c - start) * size // 4, score_stride) }};
+$ endfor
 $ endfor
       workgroupBarrier();
 $ endfor
     }
 
 $ for j in range(tile_keys // size)
-    let weight{{ j }} = {{ load("Left", "weights[subgroup]", j * size // 8, weight_stride) }};
+$ for b in range(bands)
+    let weight{{ b }}_{{ j }} = {{ load("Left", "weights[subgroup]", b * size * weight_stride + j * size // 8, weight_stride) }};
+$ endfor
 $ for c in range(channels)
-    sum{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ j }}, {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }}, sum{{ c }});
+    let v{{ j }}_{{ c }} = {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }};
+$ for b in range(bands)
+    sum{{ b }}_{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ b }}_{{ j }}, v{{ j }}_{{ c }}, sum{{ b }}_{{ c }});
 $ endfor
 $ endfor
-    workgroupBarrier();
+$ endfor
   }
 
 {{ across_row("total", "%s + %s") }}
   let factor = reciprocal(total, origin, head);
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
-$ for j in range(share)
   if (query < sequence.length) {
-    store(batch, sequence.first + query, head, {{ start * size // 4 }} + part + {{ j }}, scores[subgroup][row * {{ score_stride }} + part + {{ j }}] * factor);
-  }
+$ for j in range(share)
+    store(batch, sequence.first + query, head, {{ start * size // 4 }} + part + {{ j }}, bitcast<vec4f>(scores[subgroup][cell + {{ j }}]) * factor);
 $ endfor
+  }
   workgroupBarrier();
 $ endfor
 }

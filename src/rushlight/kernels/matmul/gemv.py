@@ -1,8 +1,10 @@
-"""Products with few rows, as in decoding. They are bound by memory, so each weight is read once."""
+"""Products with few rows, as in decoding. They are bound by memory, so each weight is read once.
+
+A few hundred workgroups share the weights' rows. Each stages x in its memory once, and streams its rows past it.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,36 +16,45 @@ from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
 _TOKENS_AT_ONCE = 4
+_TEAM_SIZES = (32, 16)
+# Threads that stage a block of x together, eight elements to each.
+_BLOCK_LANES = 4
 
 
 @dataclass(frozen=True)
 class Split:
-    """How a workgroup divides its work."""
+    """How a workgroup divides its work. A segment of K has a block of 32 weights for each lane of a team."""
 
     tokens: int
     """Rows of x."""
     lanes: int
-    """Threads that share a row of weights, each taking 32 of them at a time. They make a team."""
+    """Threads that share a row of weights. They make a team."""
     teams: int
     rows: int
-    """Rows of weights that a team takes at once."""
-    rounds: int
-    """How many times it does so."""
+    """Rows of weights that a team takes at once. They make a set."""
+    sets: int
+    segments: int
+    """How many of a set's segments a team loads in one step."""
+    steps: int
+    """How many steps the staged part of x serves."""
     shuffled: int
     """Neighbouring lanes that add their sums by subgroup shuffles, before workgroup memory does the rest."""
+    in_planes: bool
+    """Whether x is staged as 16-bit integers, for packed dot products."""
 
     @property
     def threads(self) -> int:
         return self.lanes * self.teams
 
     @property
-    def group_rows(self) -> int:
-        return self.teams * self.rows * self.rounds
+    def staged_blocks(self) -> int:
+        return self.steps * self.segments * self.lanes
 
     @property
     def nbytes(self) -> int:
-        partials = (self.group_rows + self.teams) * (self.lanes // self.shuffled + 1)
-        return 4 * self.tokens * (BLOCK * (self.lanes + 1) + partials)
+        staged = 16 * (5 if self.in_planes else 8) * (self.staged_blocks + 2)
+        partials = (self.sets * self.rows + 1) * (self.lanes // self.shuffled | 1)
+        return self.tokens * (staged + 4 * partials) + 4 * (self.tokens + 4) * (self.threads // self.shuffled)
 
 
 def one_row(product: Product) -> Route | Declined:
@@ -68,27 +79,35 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
     return Route(name, lambda: _launches(name, product, tokens), product.has_rows_at_most(most))
 
 
-def _splits(product: Product, tokens: int) -> Iterator[Split]:
+def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
     """The best first, then ones that need less workgroup memory."""
     tuning, profile = product.task.tuning, product.task.profile
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
+    lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
+    shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
+    teams = min(tuning.gemv_threads, profile.invocations, 16 * lanes) // lanes
+    in_planes = bool(product.blocks and profile.integer_dots and tuning.integer_planes and shuffled >= _BLOCK_LANES)
+
+    most_groups = tuning.gemv_groups * tuning.gemv_threads // max(teams * lanes, tuning.gemv_threads // 2)
     if product.experts:  # A token's experts run side by side.
-        weight_rows *= max(1, expr.bounds(product.m)[0])
-    threads = min(tuning.gemv_threads, profile.invocations)
-    rows = tuning.gemv_rows // max(1, product.weight_bits // 4)
-    if tokens > 1 and not profile.subgroups:  # Every lane's sums would crowd x out of workgroup memory.
-        rows //= 2
-    rows = max(rows, product.halves)
-    most_lanes = min(threads, tuning.gemv_lanes)
-    while True:
-        passes = -(-blocks // most_lanes)
-        lanes = min(most_lanes, -(-blocks // (4 * passes)) * 4)
-        shuffled = math.gcd(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
-        teams = min(threads // lanes, 16)
-        wanted = min(tuning.gemv_rounds, -(-weight_rows // (teams * rows * tuning.gemv_groups)))
-        for rounds in range(wanted, wanted // 2 if lanes > 16 else 0, -1):
-            yield Split(tokens, lanes, teams, rows, rounds, shuffled)
-        most_lanes, threads = max(4, most_lanes // 2), threads // 2 if lanes <= 16 else threads
+        most_groups = max(2, most_groups // max(1, expr.bounds(product.m)[0]))
+    if tokens > 1:  # Their sums take so many registers that fewer workgroups run at once.
+        most_groups = max(2, most_groups // 2)
+    loads = max(1, tuning.gemv_loads // max(1, product.weight_bits // 4))
+    # Two rows share their reads of x, but halve the teams that have work.
+    is_long = weight_rows > most_groups * teams or tokens > 1 or not in_planes
+    rows = max(product.halves, min(loads, 1 + is_long))
+    sets = -(-weight_rows // rows)
+    groups = min(max(-(-sets // teams), most_groups // 2), most_groups)
+
+    for passes in range(1, -(-blocks // lanes) + 1):
+        staged = -(-blocks // (lanes * passes))
+        steps = -(-staged // max(1, loads // rows))
+        share = -(-sets // groups)
+        # Fewer rows a workgroup cost less than another pass over x, down to a set for each team.
+        while share:
+            yield Split(tokens, lanes, teams, rows, share, -(-staged // steps), steps, shuffled, in_planes)
+            share = share // 2 if share >= 2 * teams or staged == 1 else 0
 
 
 def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
@@ -98,14 +117,14 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
         yield from launches
     rounding, product = product.rounded_inline(kernel)
     k, n, blocks = expr.upper(product.k), expr.upper(product.n), product.blocks
-    memory = product.task.profile.workgroup_bytes
-    split = next(s for s in _splits(product, tokens) if s.nbytes + 16 * s.threads * bool(rounding) <= memory)
-    columns, chunk = split.group_rows // product.halves, split.lanes * BLOCK
+    splits = (split for lanes in _TEAM_SIZES for split in _splits(product, tokens, lanes))
+    split = next(split for split in splits if split.nbytes <= product.task.profile.workgroup_bytes)
+    columns, chunk = split.sets * split.rows // product.halves, split.staged_blocks * BLOCK
     run = BLOCK if blocks else min(16, 128 // product.weight_bits)
 
     # One row needs no check, and then every layer of one shape shares a shader whatever M's bound is.
     m = product.m if tokens > 1 or product.experts else 1
-    token_groups, column_groups = product.tiles(tokens, split.group_rows)
+    token_groups, column_groups = product.tiles(tokens, split.sets * split.rows)
     kernel.reader("load_a", narrow(product.a, 1, 0, m), run=4, tile=(1, tokens, chunk))
     if product.gain is not None:
         kernel.reader("load_gain", product.gain, run=4, tile=(chunk,))
@@ -122,6 +141,7 @@ def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
         subgroups=split.shuffled > 1,
         token_groups=token_groups if tokens > 1 else 1,
         passes=-(-k // chunk),
+        staged_blocks=split.staged_blocks,
         format=blocks and blocks.format,
         run=run,
         halves=product.halves,

@@ -1,28 +1,66 @@
-// A lane's 32 weights of a matrix that is read as floats, in runs of {{ run }} that lie a team apart.
-alias Weights = array<vec4f, 8>;
-alias Inputs = array<vec4f, 8>;
+// x is staged in f32. A block's eight quads lie in eight planes, so that neighbouring lanes read neighbouring words.
+$ set plane = staged_blocks + 1
+var<workgroup> staged: array<vec4f, {{ tokens * 8 * plane }}>;
 
-fn fetch(half: i32, column: i32, part: i32, lane: i32) -> Weights {
-  var weights = array<vec4f, 8>();
-$ for turn in range(32 // run)
-  let run{{ turn }} = load_b(half, column, (part * {{ 32 // run }} + {{ turn }}) * {{ lanes }} + lane);
-$ for quad in range(run // 4)
-  weights[{{ turn * run // 4 + quad }}] = run{{ turn }}{{ "[%d]" % quad if run > 4 }};
-$ endfor
-$ endfor
-  return weights;
+// The lanes take turns at runs of {{ run }}, as they do at the weights.
+fn stage_quad(token: i32, i: u32, x: vec4f) {
+  let turn = i % {{ 8 * lanes }} / {{ run // 4 }};
+  let quad = turn / {{ lanes }} * {{ run // 4 }} + i % {{ run // 4 }};
+  staged[(u32(token) * 8 + quad) * {{ plane }} + i / {{ 8 * lanes }} * {{ lanes }} + turn % {{ lanes }}] = x;
 }
 
-fn eight_weights(weights: Weights, pair: u32) -> mat2x4f {
-  return mat2x4f(weights[2u * pair], weights[2u * pair + 1u]);
+fn stage_eight(token: i32, i: u32, low: vec4f, high: vec4f) {
+  stage_quad(token, 2 * i, low);
+  stage_quad(token, 2 * i + 1, high);
 }
 
-fn inputs_of(quads: array<vec4f, 8>) -> Inputs { return quads; }
+fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 {
+  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
 
-fn weights_dot(weights: Weights, x: Inputs) -> f32 {
-  var sums = vec4f();
+$ if format and tokens == 1
+$ set name = format.name
+$ set quads_per_scale = 8 // format.scales_per_block
+// The scale, the codes' offset and the minimum are applied once to a sum, and not to every weight.
+fn multiply(given: Sums, weights: Rows, block: i32) -> Sums {
+  var sums = given;
+$ for first in range(0, 8, quads_per_scale)
+  {
+$ for quad in range(first, first + quads_per_scale)
+    let x{{ quad }} = staged[{{ quad * plane }} + block];
+$ endfor
+    let x_sum = dot(x{{ first }}{% for quad in range(first + 1, first + quads_per_scale) %} + x{{ quad }}{% endfor %}, vec4f(1.0));
+$ for r in range(rows)
+    var sum{{ r }} = x_sum * -{{ 2 ** format.bits + format.zero }}.0;
+$ for quad in range(first, first + quads_per_scale)
+    sum{{ r }} = add_dot(sum{{ r }}, {{ name }}_raised(weights[{{ r }}], {{ quad }}u), x{{ quad }});
+$ endfor
+    sums[{{ r }}] = fma(sum{{ r }}, {{ name }}_scale(weights[{{ r }}], {{ first }}u), sums[{{ r }}]);
+$ if format.minimum
+    sums[{{ r }}] -= {{ name }}_minimum(weights[{{ r }}], {{ first }}u) * x_sum;
+$ endif
+$ endfor
+  }
+$ endfor
+  return sums;
+}
+$ else
+// Each weight is decoded once for all the tokens.
+fn multiply(given: Sums, weights: Rows, block: i32) -> Sums {
+  var sums = given;
 $ for quad in range(8)
-  sums = fma(weights[{{ quad }}], x[{{ quad }}], sums);
+  {
+$ for t in range(tokens)
+    let x{{ t }} = staged[{{ (t * 8 + quad) * plane }} + block];
 $ endfor
-  return sums.x + sums.y + sums.z + sums.w;
+$ for r in range(rows)
+    let w{{ r }} = {{ "%s_weights(weights[%d], %du)" % (format.name, r, quad) if format else "weights[%d][%d]" % (r, quad) }};
+$ for t in range(tokens)
+    sums[{{ r * tokens + t }}] = add_dot(sums[{{ r * tokens + t }}], w{{ r }}, x{{ t }});
+$ endfor
+$ endfor
+  }
+$ endfor
+  return sums;
 }
+$ endif

@@ -1,21 +1,14 @@
 $ from "lanes.wgsl" import across
-// One pass's share of x, times the norm's gain. Each lane's eight quads lie in eight planes, so that
-// neighbouring lanes read neighbouring words.
-var<workgroup> staged: array<vec4f, {{ tokens * 8 * (lanes + 1) }}>;
-
-fn staged_quad(token: i32, quad: i32, lane: i32) -> vec4f {
-  return staged[(token * 8 + quad) * {{ lanes + 1 }} + lane];
-}
-
 $ if rounding
 $ include "matmul/rounded_row.wgsl"
-var<workgroup> measures: array<vec3f, {{ threads }}>;
+var<workgroup> measures: array<vec3f, {{ threads // shuffled }}>;
 
 fn prepare_inputs(thread: i32) {
-  let lane = thread;
   var measured = vec3f();
-  for (var i = thread; i < {{ (k + 3) // 4 }}; i += {{ threads }}) { measured = join(measured, measure(i)); }
-{{ across("measured", "measures", "join", threads) }}
+$ for first in range(0, (k + 3) // 4, threads)
+  measured = join(measured, measure(thread + {{ first }}));
+$ endfor
+{{ across("measured", "measures", "join", threads, shuffled) }}
   prepare(measured);
 }
 
@@ -26,21 +19,28 @@ fn prepare_inputs(thread: i32) {}
 fn input_quad(token: i32, quad: i32) -> vec4f { return load_a(0, token, quad); }
 $ endif
 
-// Gives the sum of the squares of what this thread staged.
+// Stages one pass's share of x, times the norm's gain, and gives the sum of the squares that this thread met.
+// All the loads come first, so that none waits for another.
+$ set runs = 4 * staged_blocks
 fn stage_inputs(first_token: i32, token: i32, part: i32, thread: i32) -> f32 {
-  var squares = vec4f();
-$ for first in range(0, 8 * lanes, threads)
-  if (thread + {{ first }} < {{ 8 * lanes }}) {
-    let i = u32(thread) + {{ first }};
-    let quad = part * {{ 8 * lanes }} + i32(i);
-    var x = input_quad(first_token + token, quad);
+$ for first in range(0, runs, threads)
+  let quad{{ first }} = 2 * (part * {{ runs }} + min(thread + {{ first }}, {{ runs - 1 }}));
+  let x{{ first }} = mat2x4f(input_quad(first_token + token, quad{{ first }}), input_quad(first_token + token, quad{{ first }} + 1));
 $ if eps
-    squares = fma(x, x, squares);
-    x *= load_gain(quad);
+  let gain{{ first }} = mat2x4f(load_gain(quad{{ first }}), load_gain(quad{{ first }} + 1));
 $ endif
-    // The lanes take turns at runs of {{ run }}, as they do at the weights.
-    let turn = i / {{ run // 4 }};
-    staged[(u32(token) * 8 + turn / {{ lanes }} * {{ run // 4 }} + i % {{ run // 4 }}) * {{ lanes + 1 }} + turn % {{ lanes }}] = x;
+$ endfor
+  var squares = vec4f();
+$ for first in range(0, runs, threads)
+  if ({{ "true" if first + threads <= runs else "thread < %d" % (runs - first) }}) {
+    var low = x{{ first }}[0];
+    var high = x{{ first }}[1];
+$ if eps
+    squares = fma(low, low, fma(high, high, squares));
+    low *= gain{{ first }}[0];
+    high *= gain{{ first }}[1];
+$ endif
+    stage_eight(token, u32(thread) + {{ first }}, {{ "vec4f(low.xz, high.xz), vec4f(low.yw, high.yw)" if format and format.evens_first else "low, high" }});
   }
 $ endfor
   return squares.x + squares.y + squares.z + squares.w;

@@ -41,7 +41,13 @@ $ else
     let pairs = mat4x2f(low.xz, low.yw, high.xz, high.yw);
 $ endif
 $ endif
-    {{ halves }}[row * {{ runs }} + i] = vec4u({% for j in range(4) %}pack2x16float(pairs[{{ j }}]), {% endfor %});
+$ if size
+    let matrix = row / {{ size }} * {{ k // size }} + i / {{ size // 8 }};
+    let at = (matrix * {{ size }} + row % {{ size }}) * {{ size // 8 }} + i % {{ size // 8 }};
+$ else
+    let at = row * {{ runs }} + i;
+$ endif
+    {{ halves }}[at] = vec4u({% for j in range(4) %}pack2x16float(pairs[{{ j }}]), {% endfor %});
   }
   if (lane == 0) {
     store_factor(row, bitcast<f32>(exponent << 23u){{ " * float_rsqrt(measure.y / %d.0 + %s)" % (k, eps) if eps }});

@@ -26,6 +26,9 @@ class Tile:
     step: int
     subgroups_m: int
     subgroups_n: int
+    is_direct: bool = False
+    """Whether subgroups load the activations' matrices straight from storage, and only weights are staged."""
+    depth: int = 2
 
     def threads(self, profile: Profile) -> int:
         return self.subgroups_m * self.subgroups_n * profile.matrix_lanes
@@ -35,15 +38,18 @@ class Tile:
         return self.threads(profile) <= profile.invocations and nbytes <= profile.workgroup_bytes
 
     def nbytes(self, matrix_size: int) -> int:
-        bands = (self.m, self.subgroups_m), (self.n, self.subgroups_n)
-        staged = sum(
-            2 * (rows * self.step + 8 * max(rows, subgroups * self.step)) for rows, subgroups in bands
-        )
-        return staged + self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
+        def staged(rows: int, bands: int) -> int:
+            return 2 * (rows * self.step + 8 * max(rows, bands * self.step))
+
+        operands = staged(self.n, self.subgroups_n)
+        operands += 0 if self.is_direct else staged(self.m, self.subgroups_m)
+        spilled = self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
+        return operands + spilled + 4 * self.m
 
 
 # Largest first. Tuned on an H200 with Llama 3.2 1B's shapes, where a step of 32 reaches 3/4 of 64's speed.
 TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)]
+DIRECT_TILES = [Tile(256, 64, 64, 4, 1, True), Tile(128, 64, 64, 4, 1, True, 4), Tile(64, 64, 64, 4, 1, True, 4)]
 # For few rows of x, where reading the weights takes all the time. Each serves up to `most` rows.
 SHORT_TILES = {32: Tile(32, 128, 64, 1, 4), 128: Tile(64, 128, 64, 1, 4)}
 # A part of K that is any shorter would write more partial sums than it reads weights.
@@ -63,12 +69,14 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
         yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
     else:
         yield from _short_routes(product)
-        for tile in TILES:
+        can_be_direct = product.has_quantized_weight and not product.experts and expr.divides(64, product.k)
+        tiles = DIRECT_TILES if can_be_direct else TILES
+        for tile in tiles:
             name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
-            when = 0 if tile is TILES[-1] else product.fills(tuning.tile_groups, tile.m, tile.n)
+            when = 0 if tile is tiles[-1] else product.fills(tuning.tile_groups, tile.m, tile.n)
             if not tile.fits(profile):
                 yield Declined(name, "the tile exceeds the device's workgroup limits")
-            elif tile is not TILES[-1] and product.wastes_half(tile.m, tile.n):
+            elif tile is not tiles[-1] and product.wastes_half(tile.m, tile.n):
                 yield Declined(name, "half of each tile would be empty")
             else:
                 yield Route(name, partial(_launches, name, product, tile), when)
@@ -128,15 +136,20 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
     depth = expr.upper(steps) * tile.step * splits if parts else tile.step
     kernel = product.kernel(name, tile.m)
     columns = tile.n // product.halves
-    blocks = product.blocks
+    blocks, size, matrices = product.blocks, profile.matrix_size, None
     if product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
     if product.has_quantized_weight:
-        launch, product, factors = _halve_rows(product)
+        launch, halves, factors = _halve_rows(product, size if tile.is_direct else None)
         kernel.reader("load_factor", factors, tile=(tile.m,))
+        if tile.is_direct:
+            matrices = kernel.raw_array(halves, f"array<vec4u, {size * size // 8}>", written=False)
+        else:
+            product = replace(product, a=halves())
         yield launch
-    for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
+    operands = ("load_a", product.a, tile.m), ("load_b", product.b, columns)
+    for reader, operand, rows in operands[tile.is_direct :]:
         if blocks and operand is product.b:
             edges = (1, Unused(columns), Unused(depth))
             kernel.block_reader("load_b", blocks, product.b.shape, tile=edges)
@@ -144,9 +157,10 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
             kernel.half_reader(reader, operand, tile=(1, Unused(rows), depth))
         else:
             kernel.half_reader(reader, transpose(operand), tile=(1, tile.step, Unused(rows)))
-    kernel.writer(
-        "store", parts or 0, shape=None if parts else product.shape, run=4, tile=(1, tile.m, columns)
-    )
+    shape = parts.shape if parts else product.shape
+    kernel.writer("store", parts or 0, shape=shape, run=4, tile=(1, tile.m, columns))
+    if not product.experts:
+        kernel.writer("store_within", parts or 0, shape=shape, run=4)
     tiles_m, tiles_n = product.tiles(tile.m, tile.n)
     yield kernel.launch(
         "matmul/tensor_cores",
@@ -154,7 +168,13 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
         groups=splits * product.batch * tiles_m * tiles_n,
         flops=product.flops,
         enables=subgroup_matrices.ENABLES,
-        size=profile.matrix_size,
+        size=size,
+        matrices=matrices,
+        depth=tile.depth,
+        m=shape[1],
+        n=shape[2],
+        k=product.k,
+        has_inside=not product.experts,
         lanes=profile.matrix_lanes,
         tile_m=tile.m,
         tile_n=tile.n,
@@ -174,10 +194,13 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
     )
 
 
-def _halve_rows(product: Product) -> tuple[Launch, Product, Value]:
-    """A dispatch that norms and rounds the activations; the product that remains; and each row's factor."""
-    kernel = Kernel("halve_rows", product.task)
-    halves, factors = scratch("halves", product.a.shape, DType.F16), scratch("factors", (product.m,))
+def _halve_rows(product: Product, size: int | None) -> tuple[Launch, Stored, Value]:
+    """A dispatch that norms and rounds the activations, its results, and each row's factor.
+
+    Given a `size`, the results are square matrices of that side, each in one piece.
+    """
+    kernel, rows = Kernel("halve_rows", product.task), expr.ceildiv(product.m, size) * size if size else product.m
+    halves, factors = scratch("halves", (1, rows, product.k), DType.F16), scratch("factors", (product.m,))
     kernel.reader("load", product.a, run=8)
     if product.gain is not None:
         kernel.reader("load_gain", product.gain, run=8)
@@ -190,7 +213,8 @@ def _halve_rows(product: Product) -> tuple[Launch, Product, Value]:
         halves=kernel.raw_array(halves, "vec4u"),
         runs=product.k // 8,
         k=product.k,
+        size=size,
         eps=product.eps_literal,
         format=product.blocks and product.blocks.format,
     )
-    return launch, replace(product, a=halves(), gain=None), factors()
+    return launch, halves, factors()

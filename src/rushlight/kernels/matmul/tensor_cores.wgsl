@@ -11,12 +11,17 @@ $ set across = band_b // size
 $ set columns = band_b // halves
 $ set width_a = (step if a_along_k else band_a) // 8
 $ set width_b = (step if b_along_k else band_b) // 8
-$ set runs_a = tile_m * step // 8 // threads
+$ set runs_a = 0 if matrices else tile_m * step // 8 // threads
 $ set runs_b = tile_n * step // (32 if format else 8) // threads
 $ set spill = size * 2 // 4 + 1
+$ if not matrices
 var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ subgroups_m }}>;
+$ endif
 var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ subgroups_n }}>;
 var<workgroup> spilled: array<array<vec4f, {{ size * spill }}>, {{ subgroups_m * subgroups_n }}>;
+$ if scaled
+var<workgroup> factors: array<f32, {{ tile_m }}>;
+$ endif
 
 // Where the i-th piece of a step lies, when a band has `lines` lines of `pieces` each.
 struct Place { band: i32, line: i32, piece: i32 }
@@ -25,6 +30,13 @@ fn place(i: i32, lines: u32, pieces: u32) -> Place {
   return Place(i32(u32(i) / (lines * pieces)), i32(u32(i) / pieces % lines), i32(u32(i) % pieces));
 }
 
+$ if matrices
+// The activations' matrix at a row and a column of matrices. Beyond an edge it repeats one.
+fn matrix_a(row: i32, column: i32) -> Left {
+  let at = min(row, ({{ m }} - 1) / {{ size }}) * {{ k // size }} + min(column, {{ k // size - 1 }});
+  return {{ load("Left", matrices ~ "[at]", 0, size // 8) }};
+}
+$ else
 $ set place_a = "place(i, %d, %d)" % (band_a if a_along_k else step, width_a)
 fn fetch_a(i: i32, batch: i32, tile: vec2i, done: i32) -> vec4u {
   let at = {{ place_a }};
@@ -40,6 +52,7 @@ fn stage_a(i: i32, halves: vec4u) {
   let at = {{ place_a }};
   staged_a[at.band][at.line * {{ width_a + 1 }} + at.piece] = halves;
 }
+$ endif
 
 // A gated band holds the same columns of both halves.
 $ set place_b = "place(i, %d, %d)" % (band_b if b_along_k else step, step // 32 if format else width_b)
@@ -88,6 +101,23 @@ $ set offset = row * (width + 1) + k // 8 if along_k else k * (width + 1) + row 
 {{ load(side, band, offset, width + 1, "row" if (side == "Left") == along_k else "col") }}
 {%- endmacro %}
 
+$ macro fetch(declare, done)
+$ for side, runs in (("a", runs_a), ("b", runs_b))
+$ for r in range(runs)
+  {{ declare }}ahead_{{ side }}{{ r }} = fetch_{{ side }}(thread + {{ r * threads }}, matrix, tile, first_step + min({{ done }}, {{ steps }} - 1));
+$ endfor
+$ endfor
+$ endmacro
+
+$ set quads = size * 2 // halves // 4
+// A quad of results, from the two matrices that a subgroup has spilled. `row` counts within the tile.
+fn result(subgroup: i32, at: Place, row: i32) -> vec4f {
+  let cell = at.line * {{ spill }} + at.piece;
+  let factor = {{ "factors[row]" if scaled else "1.0" }};
+  let y = spilled[subgroup][cell] * factor;
+  return {{ "gate4(y) * spilled[subgroup][cell + %d] * factor" % quads if halves == 2 else "y" }};
+}
+
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }} % {{ tiles_n }}, group % {{ tiles_m }});
   let batch = group / ({{ tiles_m }} * {{ tiles_n }});
@@ -97,43 +127,44 @@ fn run(group: i32, thread: i32) {
   let subgroup = thread / {{ lanes }};
   let subgroup_m = subgroup / {{ subgroups_n }};
   let subgroup_n = subgroup % {{ subgroups_n }};
+  let first_row = tile.y * {{ tile_m }} + subgroup_m * {{ band_a }};
 $ for i in range(down)
 $ for j in range(across)
   var sum{{ i }}_{{ j }} = Result();
 $ endfor
+$ for column in range(depth if matrices else 0)
+  var ahead_a{{ column }}_{{ i }} = matrix_a(first_row / {{ size }} + {{ i }}, first_step * {{ step // size }} + {{ column }});
 $ endfor
-$ for r in range(runs_a)
-  var ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, matrix, tile, first_step);
 $ endfor
-$ for r in range(runs_b)
-  var ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, matrix, tile, first_step);
-$ endfor
+{{ fetch("var ", "0") }}
+$ if scaled
+  for (var row = thread; row < {{ tile_m }}; row += {{ threads }}) { factors[row] = load_factor(tile.y * {{ tile_m }} + row); }
+$ endif
 
-  for (var done = 0; done < {{ steps }}; done++) {
-$ for r in range(runs_a)
-    stage_a(thread + {{ r * threads }}, ahead_a{{ r }});
+$ if is_split
+  let count = min({{ steps }}, {{ -(-k // step) }} - first_step);
+$ endif
+  for (var done = 0; done < {{ "count" if is_split else steps }}; done++) {
+$ for side, runs in (("a", runs_a), ("b", runs_b))
+$ for r in range(runs)
+    stage_{{ side }}(thread + {{ r * threads }}, ahead_{{ side }}{{ r }});
 $ endfor
-$ for r in range(runs_b)
-    stage_b(thread + {{ r * threads }}, ahead_b{{ r }});
 $ endfor
     workgroupBarrier();
-    let next = first_step + min(done + 1, {{ steps }} - 1);
-$ for r in range(runs_a)
-    ahead_a{{ r }} = fetch_a(thread + {{ r * threads }}, matrix, tile, next);
-$ endfor
-$ for r in range(runs_b)
-    ahead_b{{ r }} = fetch_b(thread + {{ r * threads }}, matrix, tile, next);
-$ endfor
-$ for k in range(0, step, size)
+{{ fetch("  ", "done + 1") }}
+$ for column in range(step // size)
     {
 $ for i in range(down)
-      let a{{ i }} = {{ operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, k) }};
+      let a{{ i }} = {{ "ahead_a%d_%d" % (column % depth, i) if matrices else operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, column * size) }};
 $ endfor
 $ for j in range(across)
-      let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, k) }};
+      let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, column * size) }};
 $ for i in range(down)
       sum{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
 $ endfor
+$ endfor
+$ for i in range(down if matrices else 0)
+      ahead_a{{ column % depth }}_{{ i }} = matrix_a(first_row / {{ size }} + {{ i }}, (first_step + done) * {{ step // size }} + {{ column + depth }});
 $ endfor
     }
 $ endfor
@@ -141,24 +172,36 @@ $ endfor
   }
 
   // A matrix's elements can be reached only through memory, so the epilogue takes them two matrices at a time.
-$ set quads = size * 2 // halves // 4
+  for (var pair = 0; pair < {{ down * across // 2 }}; pair++) {
+    switch pair {
 $ for i in range(down)
 $ for j in range(0, across, 2)
-  {{ save("spilled[subgroup]", 0, spill, "sum%d_%d" % (i, j)) }}
-  {{ save("spilled[subgroup]", size // 4, spill, "sum%d_%d" % (i, j + 1)) }}
-  workgroupBarrier();
+      {{ "case %d" % (i * across // 2 + j // 2) if i or j else "default" }} {
+        {{ save("spilled[subgroup]", 0, spill, "sum%d_%d" % (i, j)) }}
+        {{ save("spilled[subgroup]", size // 4, spill, "sum%d_%d" % (i, j + 1)) }}
+      }
+$ endfor
+$ endfor
+    }
+    workgroupBarrier();
+    let row = first_row + pair / {{ across // 2 }} * {{ size }};
+    let quad = (tile.x * {{ subgroups_n }} + subgroup_n) * {{ columns // 4 }} + pair % {{ across // 2 }} * {{ quads }};
+    let own_row = row - tile.y * {{ tile_m }};
+$ if has_inside
+    // Without a check before each store, the epilogue's loads need not wait for one another.
+    if (row + {{ size }} <= {{ m }} && (quad + {{ quads }}) * 4 <= {{ n }}) {
 $ for r in range(0, size * quads, lanes)
-  {
-    let at = place(thread % {{ lanes }} + {{ r }}, {{ size }}, {{ quads }});
-    let row = tile.y * {{ tile_m }} + subgroup_m * {{ band_a }} + {{ i * size }} + at.line;
-    let quad = (tile.x * {{ subgroups_n }} + subgroup_n) * {{ columns // 4 }} + {{ j // halves * size // 4 }} + at.piece;
-    let cell = at.line * {{ spill }} + at.piece;
-    let factor = {{ "load_factor(row)" if scaled else "1.0" }};
-    let y = spilled[subgroup][cell] * factor;
-    store(batch, row, quad, {{ "gate4(y) * spilled[subgroup][cell + %d] * factor" % quads if halves == 2 else "y" }});
+      let at{{ r }} = place(thread % {{ lanes }} + {{ r }}, {{ size }}, {{ quads }});
+      store_within(batch, row + at{{ r }}.line, quad + at{{ r }}.piece, result(subgroup, at{{ r }}, own_row + at{{ r }}.line));
+$ endfor
+    } else
+$ endif
+    {
+      for (var i = thread % {{ lanes }}; i < {{ size * quads }}; i += {{ lanes }}) {
+        let at = place(i, {{ size }}, {{ quads }});
+        store(batch, row + at.line, quad + at.piece, result(subgroup, at, own_row + at.line));
+      }
+    }
+    workgroupBarrier();
   }
-$ endfor
-  workgroupBarrier();
-$ endfor
-$ endfor
 }

@@ -5,13 +5,22 @@ var<workgroup> seconds: array<f32, {{ threads }}>;
 
 fn plus(a: f32, b: f32) -> f32 { return a + b; }
 
+{#- Opens a loop over a lane's runs. A constant count lets the compiler issue all their loads at once. #}
+$ macro each_run()
+$ if lanes == threads and runs is integer and runs % lanes == 0
+  for (var turn = 0; turn < {{ runs // lanes }}; turn++) {
+    let i = turn * {{ lanes }} + lane;
+$ else
+  for (var i = lane; i < select(0, {{ runs }}, row < {{ rows }}); i += {{ lanes }}) {
+$ endif
+$ endmacro
+
 fn run(group: i32, thread: i32) {
   let lane = thread % {{ lanes }};
   let row = group * {{ threads // lanes }} + thread / {{ lanes }};
-  let stop = select(0, {{ runs }}, row < {{ rows }});
 $ if softmax or center
   var origin = {{ "-infinity()" if softmax else "0.0" }};
-  for (var i = lane; i < stop; i += {{ lanes }}) {
+{{ each_run() }}
     let x = load(row, i);
 $ for j in range(run)
     origin = {{ "float_max" if softmax else "plus" }}(origin, {{ part("x", j, run) }});
@@ -25,7 +34,7 @@ $ else
   let origin = 0.0;
 $ endif
   var total = 0.0;
-  for (var i = lane; i < stop; i += {{ lanes }}) {
+{{ each_run() }}
     let x = load(row, i) - origin;
     let terms = {{ "exp(x)" if softmax else "x * x" }};
 $ for j in range(run)
@@ -38,7 +47,7 @@ $ if softmax
 $ else
   let scale = float_rsqrt(total / f32({{ runs * run }}) + {{ eps }});
 $ endif
-  for (var i = lane; i < stop; i += {{ lanes }}) {
+{{ each_run() }}
     let x = load(row, i) - origin;
     store(row, i, {{ "exp(x) * scale" if softmax else "x * scale * load_gain(i)" }});
   }

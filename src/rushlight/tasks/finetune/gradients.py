@@ -10,6 +10,7 @@ from typing import Any
 
 from rushlight import ir
 from rushlight.core import expr
+from rushlight.core.dtypes import DType
 from rushlight.core.errors import UnsupportedError
 from rushlight.core.expr import Size
 from rushlight.ir import Value
@@ -143,7 +144,8 @@ def _attention(op: PagedAttention, y: Value, dy: Value) -> list[Value]:
     if not is_empty(sinks):
         raise _unsupported("attention sinks")
     seen = positions if op.window is None else ir.apply("minimum", positions, op.window - 1)
-    use = Attended(q, k, v, op.scale, causal=True, firsts=ir.iota(q.shape[1]) - seen, softcap=op.softcap)
+    firsts, in_halves = ir.iota(q.shape[1]) - seen, k.dtype is DType.F16
+    use = Attended(q, k, v, op.scale, causal=True, firsts=firsts, softcap=op.softcap, in_halves=in_halves)
     return use.gradients(y, dy, use.log_totals())
 
 
