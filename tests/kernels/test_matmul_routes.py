@@ -86,7 +86,7 @@ def test_batched_products_load_along_either_axis(transposed):
 @needs_tensor_cores
 @pytest.mark.parametrize(
     ("layer", "kind", "n", "k"),
-    [(plain, "int4", 1027, 96), (normed_swiglu, "int4", 516, 128), (normed_swiglu, "int8", 515, 72)],
+    [(plain, "int4", 1027, 96), (normed_swiglu, "int4", 516, 160), (normed_swiglu, "int8", 515, 72)],
 )
 def test_quantised_products_run_on_tensor_cores(layer, kind, n, k):
     loaded = Loaded(graph_of(layer(kind, n, k), (dim("m", 2100), k)), open_device("tensor"))
@@ -95,20 +95,30 @@ def test_quantised_products_run_on_tensor_cores(layer, kind, n, k):
 
 
 @needs_tensor_cores
-@pytest.mark.parametrize(("layer", "n", "k"), [(plain, 131, 1120), (normed_swiglu, 70, 544)])
-def test_few_rows_on_tensor_cores_split_k(layer, n, k):
+@pytest.mark.parametrize(("layer", "kind", "n"), [(plain, "int8", 2051), (normed_swiglu, "int4", 1028)])
+def test_whole_steps_of_k_are_loaded_straight_from_storage(layer, kind, n):
+    loaded = Loaded(graph_of(layer(kind, n, 128), (dim("m", 2100), 128)), open_device("tensor"))
+    for m, tile in ((2049, "256x64"), (300, "128x64"), (70, "128x64")):
+        assert loaded.routes(randn(m, 128), tolerance=F16_OPERANDS) == [f"{kind}_tensor_gemm_{tile}"]
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize(
+    ("layer", "n", "k", "tile"),
+    [(plain, 131, 1120, "64x128"), (normed_swiglu, 70, 544, "64x128"), (plain, 131, 1088, "128x64")],
+)
+def test_few_rows_on_tensor_cores_split_k(layer, n, k, tile):
     loaded = Loaded(graph_of(layer("int4", n, k), (dim("m", 100), k)), open_device("tensor"))
-    assert loaded.routes(randn(100, k), tolerance=F16_OPERANDS) == ["int4_tensor_split_64x128"]
+    assert loaded.routes(randn(100, k), tolerance=F16_OPERANDS) == [f"int4_tensor_split_{tile}"]
     assert loaded.routes(randn(9, k), tolerance=F16_OPERANDS) == ["int4_tensor_split_32x128"]
 
 
 @needs_tensor_cores
-def test_a_transposed_quantised_weight_runs_on_tensor_cores():
-    loaded = Loaded(
-        graph_of(lambda dy: ir.linear(dy, ir.transpose(weight("int4", 72, 96))), (40, 72)),
-        open_device("tensor"),
-    )
-    assert loaded.routes(randn(40, 72), tolerance=F16_OPERANDS) == ["int4_tensor_gemm_64x64"]
+@pytest.mark.parametrize(("k", "tile"), [(72, "64x64"), (128, "128x64")])
+def test_a_transposed_quantised_weight_runs_on_tensor_cores(k, tile):
+    graph = graph_of(lambda dy: ir.linear(dy, ir.transpose(weight("int4", k, 96))), (40, k))
+    routes = Loaded(graph, open_device("tensor")).routes(randn(40, k), tolerance=F16_OPERANDS)
+    assert routes == [f"int4_tensor_gemm_{tile}"]
 
 
 @pytest.mark.slow

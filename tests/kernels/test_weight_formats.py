@@ -124,17 +124,14 @@ def test_products_in_large_tiles(kind):
 @pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
 @each_kind
 def test_products_on_tensor_cores(kind):
-    routes = routes_of_products(
-        kind, open_device("tensor"), [2049, 1000, 200, 70, 9], rows=1027, tolerance=2e-3
-    )
-    assert routes[:3] == ["tensor_gemm_128x128", "tensor_gemm_64x128", "tensor_gemm_64x64"]
-    is_long = GGUF_FORMATS[kind].span == 256
-    short = (
-        ["tensor_split_64x128", "tensor_split_32x128"]
-        if is_long
-        else ["tensor_gemm_64x64", "tensor_gemm_32x128"]
-    )
-    assert routes[3:] == short
+    """Only the longer rows are whole steps of a direct tile, and worth splitting."""
+    if GGUF_FORMATS[kind].span == 256:
+        tuning, expected = (("tile_groups", 64),), "gemm_256x64 gemm_128x64 split_256x64 split_128x64 split_32x128"
+    else:
+        tuning, expected = (), "gemm_128x128 gemm_64x128 gemm_64x64 gemm_64x64 gemm_32x128"
+    device, counts = open_device("tensor", tuning=tuning), [2049, 1000, 200, 70, 9]
+    routes = routes_of_products(kind, device, counts, rows=1027, tolerance=2e-3)
+    assert routes == [f"tensor_{name}" for name in expected.split()]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ WORDS = {1: "u32", 2: "vec2u", 4: "vec4u"}
 _UNPACK = {
     Storage.F32: "bitcast<f32>({word})",
     Storage.I32: "bitcast<i32>({word})",
-    Storage.F16: "unpack2x16float({word})[{shift} / 16u]",
+    Storage.F16: "unpack2x16float({word} >> {shift}).x",
     Storage.BF16: "bitcast<f32>(({word} >> {shift}) << 16u)",
     Storage.I8: "((bitcast<i32>({word}) << (24u - {shift})) >> 24u)",
     Storage.U8: "i32(({word} >> {shift}) & 255u)",

@@ -117,11 +117,19 @@ class Kernel:
         self._define(name, value.rank, lines, "vec4u")
 
     def block_reader(self, name: str, blocks: Blocks, shape: Shape, *, tile: Sequence[Step]) -> None:
-        """A reader of whole blocks of a quantised matrix, seen as `shape`. Beyond an edge it repeats one."""
+        """A reader of whole blocks of a quantised matrix, seen as `shape`. Beyond an edge it repeats one.
+
+        It gives a `Fetched`, which `opened` turns into the format's struct when the time comes to use it.
+        """
         body = self._body()
         start, _ = _locate(body, shape, dense_strides(shape), BLOCK, tile)
-        block = body.block(blocks, start // BLOCK)
-        self._define(name, len(shape), [*body.lines, f"return {block};"], f"{blocks.format.name}_block")
+        fields, block = body.fields(blocks, start // BLOCK), f"{blocks.format.name}_block"
+        members = ", ".join(f"field{i}: {field.type}" for i, field in enumerate(fields))
+        opened = ", ".join(field.opened.format(f"fetched.field{i}") for i, field in enumerate(fields))
+        self._functions.append(f"struct Fetched {{ {members} }}")
+        self._functions.append(f"fn opened(fetched: Fetched) -> {block} {{ return {block}({opened}); }}")
+        loaded = ", ".join(field.loaded for field in fields)
+        self._define(name, len(shape), [*body.lines, f"return Fetched({loaded});"], "Fetched")
 
     def raw_array(self, stored: Stored, element: str, *, written: bool = True) -> str:
         """The name of a buffer that the template reaches by itself."""

@@ -10,6 +10,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
@@ -25,7 +26,7 @@ from rushlight.kernels.bindings import Bindings, aligned_words, unpack
 from rushlight.kernels.blocks import Blocks, field_type
 from rushlight.kernels.task import Stored
 from rushlight.plan.storage import Storage
-from rushlight.quant import BLOCK
+from rushlight.quant import BLOCK, Plane
 
 _LONGEST_POSITION = 1000
 _CALLS = {
@@ -83,6 +84,15 @@ def _steps(value: Value) -> list[list[int]] | None:
     return steps if fits and view.offset == 0 else None
 
 
+class Field(NamedTuple):
+    """A field of a block, in two stages. Nothing in the first waits for memory, so it can be fetched ahead."""
+
+    type: str
+    loaded: str
+    opened: str
+    """The field itself, with `{0}` for what was loaded."""
+
+
 class Body:
     """The statements of one WGSL function."""
 
@@ -115,18 +125,31 @@ class Body:
 
     def block(self, blocks: Blocks, position: Size) -> str:
         """The name of a quantised matrix's block, counted in row-major order, as its format's struct."""
-        name, fields = blocks.format.name, []
-        self._bindings.formats[name] = blocks.format
-        for plane, value in zip(blocks.format.planes, blocks.planes, strict=True):
-            item = expr.quotient(position, plane.blocks)
-            if plane.words:
-                assert isinstance(value.op, Stored)
-                loads, load = -(-plane.words // 4), self._bindings.loader(value.op, min(plane.words, 4))
-                parts = [f"{load}({self.size(item * loads + i)})" for i in range(loads)]
-            else:
-                parts = [self.element(value, item * plane.count + i) for i in range(plane.count)]
-            fields.append(f"{field_type(plane)}({', '.join(parts)})")
-        return self.let(f"{name}_block({', '.join(fields)})")
+        fields = [field.opened.format(self.let(field.loaded)) for field in self.fields(blocks, position)]
+        return self.let(f"{blocks.format.name}_block({', '.join(fields)})")
+
+    def fields(self, blocks: Blocks, position: Size) -> list[Field]:
+        """One for each plane of that block."""
+        self._bindings.formats[blocks.format.name] = blocks.format
+        planes = zip(blocks.format.planes, blocks.planes, strict=True)
+        return [self._field(plane, value, expr.quotient(position, plane.blocks)) for plane, value in planes]
+
+    def _field(self, plane: Plane, value: Value, item: Size) -> Field:
+        kind, stored = field_type(plane), value.op
+        if plane.words:
+            assert isinstance(stored, Stored)
+            loads, load = -(-plane.words // 4), self._bindings.loader(stored, min(plane.words, 4))
+            parts = [f"{load}({self.size(item * loads + i)})" for i in range(loads)]
+        elif isinstance(stored, Stored) and 32 % (bits := plane.count * stored.storage.bits) == 0:
+            number = expr.quotient(item, 32 // bits)
+            word = f"{self._bindings.loader(stored, 1)}({self.size(number)})"
+            shift = self.size((item - number * (32 // bits)) * bits)
+            shifts = (f"({{0}}.y + {i * stored.storage.bits}u)" for i in range(plane.count))
+            parts = [unpack(stored.storage, "{0}.x", each) for each in shifts]
+            return Field("vec2u", f"vec2u({word}, u32({shift}))", f"{kind}({', '.join(parts)})")
+        else:
+            parts = [self.element(value, item * plane.count + i) for i in range(plane.count)]
+        return Field(kind, f"{kind}({', '.join(parts)})", "{0}")
 
     def stored_halves(self, value: Value, position: Size) -> str | None:
         """The `vec4u` that holds eight elements from `position` on, if they are stored together as f16."""

@@ -12,8 +12,8 @@ from rushlight.plan.profile import Profile
 class Tuning:
     """The defaults are measured on an H200. `rushlight tune` measures, and keeps others for an adapter."""
 
-    gemv_threads: int = 512
-    gemv_groups: int = 256
+    gemv_threads: int = 1024
+    gemv_groups: int = 128
     """How many workgroups of that size fill the GPU. Beyond that, each takes more rows of weights."""
     gemv_loads: int = 4
     """Blocks of 4-bit weights that a thread loads at once."""

@@ -58,7 +58,8 @@ class Checkpoint:
 
         chunk = min(context, _SOFTWARE_CHUNK if profile.software else _GPU_CHUNK)
         graph, alone = trace(1, chunk)
-        chunk = max(1, min(chunk, profile.binding_bytes // _bytes_a_token(graph, chunk)))
+        if (most := profile.binding_bytes // _bytes_a_token(graph, chunk)) < chunk:
+            chunk = 1 << max(1, most).bit_length() - 1  # So that it is whole tiles.
         fitting = max(1, profile.binding_bytes // (_BYTES_A_LANE + 4 * max(context, self.family.vocab_size)))
         graph, layout = trace(lanes or min(_default_lanes(graph, alone), fitting), chunk)
         try:

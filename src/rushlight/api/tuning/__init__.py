@@ -39,7 +39,7 @@ class _Findings:
 
 # The values that `rushlight tune` tries. A file that holds any other is not believed.
 CANDIDATES: dict[str, tuple[int, ...]] = {
-    "gemv_threads": (128, 256, 512),
+    "gemv_threads": (256, 512, 1024),
     "gemv_groups": (32, 64, 128, 256, 512),
     "gemv_loads": (2, 4, 8),
     "integer_planes": (0, 1),

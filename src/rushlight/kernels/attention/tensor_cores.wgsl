@@ -14,6 +14,9 @@ $ include "attention/overflow.wgsl"
 // a score exceeds it by SLACK, which leaves its weights well within f16 and makes rescaling rare.
 {{ aliases(size) }}
 const SLACK = 8.0;
+{#- Where nothing is added to the scores, they are kept as powers of two, which saves a product for each. #}
+$ set in_bits = not masks and not softcap
+$ set power = "exp2" if in_bits else "exp"
 $ set own_rows = bands * size
 $ set stride = [runs, value_runs] | max + 1
 $ set score_stride = tile_keys // 4 + 1
@@ -76,6 +79,20 @@ $ endfor
   workgroupBarrier();
 $ endmacro
 
+$ macro add_values()
+$ for j in range(tile_keys // size)
+$ for b in range(bands)
+    let weight{{ b }}_{{ j }} = {{ load("Left", "weights[subgroup]", b * size * weight_stride + j * size // 8, weight_stride) }};
+$ endfor
+$ for c in range(channels)
+    let v{{ j }}_{{ c }} = {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }};
+$ for b in range(bands)
+    sum{{ b }}_{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ b }}_{{ j }}, v{{ j }}_{{ c }}, sum{{ b }}_{{ c }});
+$ endfor
+$ endfor
+$ endfor
+$ endmacro
+
 fn run(group: i32, thread: i32) {
   let key_head = group % {{ key_heads }};
   // The last queries see the most keys, so they start first.
@@ -130,56 +147,66 @@ $ endfor
   var total = 0.0;
 
   let stop = end_of_keys(sequence, (first_row + {{ tile_rows - 1 }}) / {{ sharing }});
-  for (var first = start; first < stop; first += {{ tile_keys }}) {
+  var first = start;
+  var fade = 1.0;
+  var must_rescale = false;
+  // The inner loop is left whenever a row must be rescaled, which keeps that code out of its way.
+  while (first < stop) {
+    loop {
 $ for j in range(tile_keys // size)
-    {
+      {
 $ for d in range(runs * 8 // size)
-      let k{{ d }} = {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }};
+        let k{{ d }} = {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }};
 $ for b in range(bands)
-      let dot{{ b }}_{{ d }} = subgroupMatrixMultiplyAccumulate(q{{ b }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (b, d - 1) if d else "Result()" }});
+        let dot{{ b }}_{{ d }} = subgroupMatrixMultiplyAccumulate(q{{ b }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (b, d - 1) if d else "Result()" }});
 $ endfor
 $ endfor
 $ for b in range(bands)
-      {{ save("scores[subgroup]", b * size * score_stride + j * size // 4, score_stride, "dot%d_%d" % (b, runs * 8 // size - 1)) }}
+        {{ save("scores[subgroup]", b * size * score_stride + j * size // 4, score_stride, "dot%d_%d" % (b, runs * 8 // size - 1)) }}
 $ endfor
-    }
+      }
 $ endfor
-    workgroupBarrier();
+      workgroupBarrier();
 
 {{ advance("k", "first + %d" % (3 * tile_keys)) }}
 {{ advance("v", "first + %d" % (2 * tile_keys)) }}
 $ for j in range(share)
-    let product{{ j }} = capped4(bitcast<vec4f>(scores[subgroup][cell + {{ j }}]) * {{ scale }});
-    var score{{ j }} = {{ masked("product%d" % j, "batch, head, query, first / 4 + part + %d" % j) }};
+      let product{{ j }} = capped4(bitcast<vec4f>(scores[subgroup][cell + {{ j }}]) * ({{ scale }}{{ " * 1.442695" if in_bits }}));
+      var score{{ j }} = {{ masked("product%d" % j, "batch, head, query, first / 4 + part + %d" % j) }};
 $ endfor
-    if ((first < own_start) | (first + {{ tile_keys }} > own_end)) {
+      if ((first < own_start) | (first + {{ tile_keys }} > own_end)) {
 $ for j in range(share)
-      let keys{{ j }} = first + (part + {{ j }}) * 4 + vec4i(0, 1, 2, 3);
-      score{{ j }} = select(vec4f(-infinity()), score{{ j }}, (keys{{ j }} >= vec4i(own_start)) & (keys{{ j }} < vec4i(own_end)));
+        let keys{{ j }} = first + (part + {{ j }}) * 4 + vec4i(0, 1, 2, 3);
+        score{{ j }} = select(vec4f(-infinity()), score{{ j }}, (keys{{ j }} >= vec4i(own_start)) & (keys{{ j }} < vec4i(own_end)));
 $ endfor
-    }
-    var peaks = score0;
+      }
+      var peaks = score0;
 $ for j in range(1, share)
-    peaks = max(peaks, score{{ j }});
+      peaks = max(peaks, score{{ j }});
 $ endfor
-    var peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+      var peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
 {{ across_row("peak", "max(%s, %s)") }}
-    var fade = 1.0;
-    if (peak > origin + SLACK) {
-      fade = exp(origin - peak);
-      origin = peak;
-      if (first > start) { atomicStore(&rescale_at, first); }
-    }
-    var added = vec4f();
+      fade = 1.0;
+      if (peak > origin + SLACK) {
+        fade = {{ power }}(origin - peak);
+        origin = peak;
+        if (first > start) { atomicStore(&rescale_at, first); }
+      }
+      var added = vec4f();
 $ for j in range(0, share, 2)
-    let low{{ j }} = exp(score{{ j }} - origin);
-    let high{{ j }} = exp(score{{ j + 1 }} - origin);
-    added += low{{ j }} + high{{ j }};
-    weights[subgroup][row * {{ weight_stride }} + (part + {{ j }}) / 2] = as_halves(low{{ j }}, high{{ j }});
+      let low{{ j }} = {{ power }}(score{{ j }} - origin);
+      let high{{ j }} = {{ power }}(score{{ j + 1 }} - origin);
+      added += low{{ j }} + high{{ j }};
+      weights[subgroup][row * {{ weight_stride }} + (part + {{ j }}) / 2] = as_halves(low{{ j }}, high{{ j }});
 $ endfor
-    total = total * fade + added.x + added.y + added.z + added.w;
+      total = total * fade + added.x + added.y + added.z + added.w;
 
-    if (workgroupUniformLoad(&rescale_at) == first) {
+      must_rescale = workgroupUniformLoad(&rescale_at) == first;
+      first += {{ tile_keys }};
+      if (must_rescale || first >= stop) { break; }
+{{ add_values() }}
+    }
+    if (must_rescale) {
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
 $ for j in range(share)
@@ -194,22 +221,11 @@ $ endfor
       workgroupBarrier();
 $ endfor
     }
-
-$ for j in range(tile_keys // size)
-$ for b in range(bands)
-    let weight{{ b }}_{{ j }} = {{ load("Left", "weights[subgroup]", b * size * weight_stride + j * size // 8, weight_stride) }};
-$ endfor
-$ for c in range(channels)
-    let v{{ j }}_{{ c }} = {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }};
-$ for b in range(bands)
-    sum{{ b }}_{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ b }}_{{ j }}, v{{ j }}_{{ c }}, sum{{ b }}_{{ c }});
-$ endfor
-$ endfor
-$ endfor
+{{ add_values() }}
   }
 
 {{ across_row("total", "%s + %s") }}
-  let factor = reciprocal(total, origin, head);
+  let factor = reciprocal(total, origin{{ " * 0.6931472" if in_bits }}, head);
 $ for start in range(0, channels, tile_keys // size)
 {{ spill(start) }}
   if (query < sequence.length) {

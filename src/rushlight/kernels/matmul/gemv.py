@@ -1,6 +1,7 @@
 """Products with few rows, as in decoding. They are bound by memory, so each weight is read once.
 
-A few hundred workgroups share the weights' rows. Each stages x in its memory once, and streams its rows past it.
+About a workgroup for each core of the GPU takes a share of the weights' rows. It stages x in its memory once, and
+streams its rows past that.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from rushlight.quant import BLOCK
 
 _TOKENS_AT_ONCE = 4
 _TEAM_SIZES = (32, 16)
+_MOST_TEAMS = 32
+_SHORT_BLOCKS = 128
 # Threads that stage a block of x together, eight elements to each.
 _BLOCK_LANES = 4
 
@@ -85,28 +88,29 @@ def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
     lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
     shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
-    teams = min(tuning.gemv_threads, profile.invocations, 16 * lanes) // lanes
     in_planes = bool(product.blocks and profile.integer_dots and tuning.integer_planes and shuffled >= _BLOCK_LANES)
-
-    most_groups = tuning.gemv_groups * tuning.gemv_threads // max(teams * lanes, tuning.gemv_threads // 2)
+    # Floats and several tokens each need about twice the registers.
+    wanted = tuning.gemv_threads // (1 if in_planes and tokens == 1 else 2)
+    # Smaller workgroups start and finish sooner, but each must stage all of x.
+    is_short = blocks <= _SHORT_BLOCKS
+    threads = min(tuning.gemv_threads // 2 if is_short else wanted, profile.invocations, _MOST_TEAMS * lanes)
+    teams, groups = max(1, threads // lanes), tuning.gemv_groups * min(4 if is_short else 2, wanted // threads)
     if product.experts:  # A token's experts run side by side.
-        most_groups = max(2, most_groups // max(1, expr.bounds(product.m)[0]))
-    if tokens > 1:  # Their sums take so many registers that fewer workgroups run at once.
-        most_groups = max(2, most_groups // 2)
-    loads = max(1, tuning.gemv_loads // max(1, product.weight_bits // 4))
-    # Two rows share their reads of x, but halve the teams that have work.
-    is_long = weight_rows > most_groups * teams or tokens > 1 or not in_planes
-    rows = max(product.halves, min(loads, 1 + is_long))
+        groups = max(1, groups // max(1, expr.bounds(product.m)[0]))
+    loads = max(1, tuning.gemv_loads * 4 // max(4, product.weight_bits))
+    loads = loads if tokens == 1 else min(loads, 2)
+    # The rows of a set share their reads of x, so there are as many as leave every team some work.
+    most_rows = 2 if in_planes or loads < 4 else 4
+    rows = max(product.halves, 1 << min(most_rows, loads, max(1, weight_rows // (groups * teams))).bit_length() - 1)
     sets = -(-weight_rows // rows)
-    groups = min(max(-(-sets // teams), most_groups // 2), most_groups)
 
     for passes in range(1, -(-blocks // lanes) + 1):
         staged = -(-blocks // (lanes * passes))
-        steps = -(-staged // max(1, loads // rows))
+        segments = max(n for n in range(1, max(1, loads // rows) + 1) if -staged % n <= staged // 8)
         share = -(-sets // groups)
         # Fewer rows a workgroup cost less than another pass over x, down to a set for each team.
         while share:
-            yield Split(tokens, lanes, teams, rows, share, -(-staged // steps), steps, shuffled, in_planes)
+            yield Split(tokens, lanes, teams, rows, share, segments, -(-staged // segments), shuffled, in_planes)
             share = share // 2 if share >= 2 * teams or staged == 1 else 0
 
 

@@ -29,15 +29,16 @@ $ for first in range(0, 8, quads_per_scale)
 $ for quad in range(first, first + quads_per_scale)
     let x{{ quad }} = staged[{{ quad * plane }} + block];
 $ endfor
-    let x_sum = dot(x{{ first }}{% for quad in range(first + 1, first + quads_per_scale) %} + x{{ quad }}{% endfor %}, vec4f(1.0));
+    let x_sums = x{{ first }}{% for quad in range(first + 1, first + quads_per_scale) %} + x{{ quad }}{% endfor %};
+    let x_sum = x_sums.x + x_sums.y + x_sums.z + x_sums.w;
 $ for r in range(rows)
     var sum{{ r }} = x_sum * -{{ 2 ** format.bits + format.zero }}.0;
 $ for quad in range(first, first + quads_per_scale)
-    sum{{ r }} = add_dot(sum{{ r }}, {{ name }}_raised(weights[{{ r }}], {{ quad }}u), x{{ quad }});
+    sum{{ r }} = add_dot(sum{{ r }}, {{ name }}_raised(opened(weights[{{ r }}]), {{ quad }}u), x{{ quad }});
 $ endfor
-    sums[{{ r }}] = fma(sum{{ r }}, {{ name }}_scale(weights[{{ r }}], {{ first }}u), sums[{{ r }}]);
+    sums[{{ r }}] = fma(sum{{ r }}, {{ name }}_scale(opened(weights[{{ r }}]), {{ first }}u), sums[{{ r }}]);
 $ if format.minimum
-    sums[{{ r }}] -= {{ name }}_minimum(weights[{{ r }}], {{ first }}u) * x_sum;
+    sums[{{ r }}] -= {{ name }}_minimum(opened(weights[{{ r }}]), {{ first }}u) * x_sum;
 $ endif
 $ endfor
   }
@@ -54,7 +55,7 @@ $ for t in range(tokens)
     let x{{ t }} = staged[{{ (t * 8 + quad) * plane }} + block];
 $ endfor
 $ for r in range(rows)
-    let w{{ r }} = {{ "%s_weights(weights[%d], %du)" % (format.name, r, quad) if format else "weights[%d][%d]" % (r, quad) }};
+    let w{{ r }} = {{ "%s_weights(opened(weights[%d]), %du)" % (format.name, r, quad) if format else "weights[%d][%d]" % (r, quad) }};
 $ for t in range(tokens)
     sums[{{ r * tokens + t }}] = add_dot(sums[{{ r * tokens + t }}], w{{ r }}, x{{ t }});
 $ endfor

@@ -52,7 +52,7 @@ fn multiply(given: Sums, weights: Rows, block: i32) -> Sums {
   var sums = given;
 $ for r in range(rows)
 $ for quad in range(8)
-  let codes{{ r }}_{{ quad }} = {{ name }}_codes(weights[{{ r }}], {{ quad }}u){{ " ^ 0x80808080u" if is_signed }};
+  let codes{{ r }}_{{ quad }} = {{ name }}_codes(opened(weights[{{ r }}]), {{ quad }}u){{ " ^ 0x80808080u" if is_signed }};
 $ endfor
 $ endfor
 $ for t in range(tokens)
@@ -71,9 +71,9 @@ $ for quad in range(first, first + quads_per_scale, 2)
       dots = add_dots(dots, codes{{ r }}_{{ quad }}, codes{{ r }}_{{ quad + 1 }}, x{{ quad // 2 }});
 $ endfor
       let centred = joined(dots) * measures.x{{ " - %d.0 * %s" % (format.zero - 128 * is_signed, x_sum) if format.zero != 128 * is_signed }};
-      {{ sum }} = fma(centred, {{ name }}_scale(weights[{{ r }}], {{ first }}u), {{ sum }});
+      {{ sum }} = fma(centred, {{ name }}_scale(opened(weights[{{ r }}]), {{ first }}u), {{ sum }});
 $ if format.minimum
-      {{ sum }} -= {{ name }}_minimum(weights[{{ r }}], {{ first }}u) * {{ x_sum }};
+      {{ sum }} -= {{ name }}_minimum(opened(weights[{{ r }}]), {{ first }}u) * {{ x_sum }};
 $ endif
     }
 $ endfor

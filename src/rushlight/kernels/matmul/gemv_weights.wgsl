@@ -4,7 +4,7 @@ alias Sums = array<f32, {{ rows * tokens }}>;  // By row of weights, then by tok
 
 $ if format
 // They are one block, as it is stored.
-alias Weights = {{ format.name }}_block;
+alias Weights = Fetched;
 
 fn fetch(half: i32, column: i32, segment: i32, lane: i32) -> Weights {
   return load_b(half, column, segment * {{ lanes }} + lane);

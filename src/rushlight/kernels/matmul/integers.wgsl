@@ -30,7 +30,7 @@ fn fetch_a(i: i32, tile: vec2i, done: i32) -> array<vec4i, 3> {
 }
 
 // A gated tile holds the same columns of both halves.
-fn fetch_b(i: i32, tile: vec2i, done: i32) -> {{ name }}_block {
+fn fetch_b(i: i32, tile: vec2i, done: i32) -> Fetched {
   let line = min(i / {{ step }}, {{ tile_n - 1 }});
   return load_b(line / {{ columns }}, tile.x * {{ columns }} + line % {{ columns }}, done * {{ step }} + i % {{ step }});
 }
@@ -75,8 +75,9 @@ $ endfor
   for (var done = 0; done < {{ steps }}; done++) {
     stage(thread % {{ step }}, thread / {{ step }}, bitcast<vec4u>(ahead_a[0]), bitcast<vec4u>(ahead_a[1]), bitcast<vec4f>(ahead_a[2]));
     if (thread < {{ step * tile_n }}) {
-      let factor = vec4f({% for part in ("scale", "minimum") %}{{ name }}_{{ part }}(ahead_b, 0u), {{ name }}_{{ part }}(ahead_b, 4u), {% endfor %});
-      stage(thread % {{ step }}, {{ tile_m }} + thread / {{ step }}, centred(ahead_b, 0u), centred(ahead_b, 4u), factor);
+      let block = opened(ahead_b);
+      let factor = vec4f({% for part in ("scale", "minimum") %}{{ name }}_{{ part }}(block, 0u), {{ name }}_{{ part }}(block, 4u), {% endfor %});
+      stage(thread % {{ step }}, {{ tile_m }} + thread / {{ step }}, centred(block, 0u), centred(block, 4u), factor);
     }
     workgroupBarrier();
     ahead_a = fetch_a(thread, tile, min(done + 1, {{ steps }} - 1));

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from rushlight.core import expr
 from rushlight.core.dtypes import DType
@@ -29,6 +30,7 @@ class Tile:
     is_direct: bool = False
     """Whether subgroups load the activations' matrices straight from storage, and only weights are staged."""
     depth: int = 2
+    """If so, how many matrices ahead along K."""
 
     def threads(self, profile: Profile) -> int:
         return self.subgroups_m * self.subgroups_n * profile.matrix_lanes
@@ -41,17 +43,26 @@ class Tile:
         def staged(rows: int, bands: int) -> int:
             return 2 * (rows * self.step + 8 * max(rows, bands * self.step))
 
-        operands = staged(self.n, self.subgroups_n)
-        operands += 0 if self.is_direct else staged(self.m, self.subgroups_m)
+        operands = staged(self.n, self.subgroups_n) + (0 if self.is_direct else staged(self.m, self.subgroups_m))
         spilled = self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
         return operands + spilled + 4 * self.m
 
 
-# Largest first. Tuned on an H200 with Llama 3.2 1B's shapes, where a step of 32 reaches 3/4 of 64's speed.
-TILES = [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)]
-DIRECT_TILES = [Tile(256, 64, 64, 4, 1, True), Tile(128, 64, 64, 4, 1, True, 4), Tile(64, 64, 64, 4, 1, True, 4)]
-# For few rows of x, where reading the weights takes all the time. Each serves up to `most` rows.
-SHORT_TILES = {32: Tile(32, 128, 64, 1, 4), 128: Tile(64, 128, 64, 1, 4)}
+class Tiles(NamedTuple):
+    short: dict[int, Tile]
+    """For quantised weights and few rows of x, by the most rows that each serves."""
+    long: list[Tile]
+    """Largest first."""
+
+
+# Both were tuned on an H200, with the shapes of Llama 3.2 1B and Llama 3.1 8B.
+STAGED = Tiles(
+    {32: Tile(32, 128, 64, 1, 4), 128: Tile(64, 128, 64, 1, 4)},
+    [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)],
+)
+# Decoding and staging the weights is what costs, so these tiles are tall: each weight serves many rows.
+_TALL, _HALF_AS_TALL = Tile(256, 64, 64, 4, 1, is_direct=True), Tile(128, 64, 64, 4, 1, is_direct=True, depth=4)
+DIRECT = Tiles({32: STAGED.short[32], 128: _HALF_AS_TALL, 256: _TALL}, [_TALL, _HALF_AS_TALL])
 # A part of K that is any shorter would write more partial sums than it reads weights.
 _LEAST_STEPS = 4
 
@@ -68,25 +79,25 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
     elif product.has_quantized_weight and (product.batch != 1 or not expr.divides(8, product.k)):
         yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
     else:
-        yield from _short_routes(product)
-        can_be_direct = product.has_quantized_weight and not product.experts and expr.divides(64, product.k)
-        tiles = DIRECT_TILES if can_be_direct else TILES
-        for tile in tiles:
-            name = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}")
-            when = 0 if tile is tiles[-1] else product.fills(tuning.tile_groups, tile.m, tile.n)
+        is_direct = product.has_quantized_weight and not product.experts and expr.divides(_TALL.step, product.k)
+        tiles = DIRECT if is_direct else STAGED
+        if product.blocks and tuning.split_groups:
+            yield from _short_routes(product, tiles.short)
+        for tile in tiles.long:
+            name, is_last = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}"), tile is tiles.long[-1]
+            # A direct tile waits for storage, which a second workgroup on the same core hides.
+            when = 0 if is_last else product.fills(tuning.tile_groups * (1 + is_direct), tile.m, tile.n)
             if not tile.fits(profile):
                 yield Declined(name, "the tile exceeds the device's workgroup limits")
-            elif tile is not tiles[-1] and product.wastes_half(tile.m, tile.n):
+            elif not is_last and product.wastes_half(tile.m, tile.n):
                 yield Declined(name, "half of each tile would be empty")
             else:
                 yield Route(name, partial(_launches, name, product, tile), when)
 
 
-def _short_routes(product: Product) -> Iterator[Route]:
+def _short_routes(product: Product, tiles: Mapping[int, Tile]) -> Iterator[Route]:
     """Where one row of tiles would leave most of the GPU idle, K is split among more workgroups."""
-    if not product.blocks or not product.task.tuning.split_groups:
-        return
-    for most, tile in SHORT_TILES.items():
+    for most, tile in tiles.items():
         if not tile.fits(product.task.profile):
             continue
         groups = most // tile.m * expr.upper(product.tiles(tile.m, tile.n)[1])

@@ -58,7 +58,7 @@ $ endif
 $ set place_b = "place(i, %d, %d)" % (band_b if b_along_k else step, step // 32 if format else width_b)
 $ if format
 $ set name = format.name
-fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> {{ name }}_block {
+fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> Fetched {
   let at = {{ place_b }};
   let row = (tile.x * {{ subgroups_n }} + at.band) * {{ columns }} + at.line % {{ columns }};
   return load_b(at.line / {{ columns }}, row, done * {{ step // 32 }} + at.piece);
@@ -72,7 +72,8 @@ fn dequantize(block: {{ name }}_block, quad: u32) -> vec2u {
   return bitcast<vec2u>(centred * f16({{ name }}_scale(block, quad)){{ " - f16(%s_minimum(block, quad))" % name if format.minimum }});
 }
 
-fn stage_b(i: i32, block: {{ name }}_block) {
+fn stage_b(i: i32, fetched: Fetched) {
+  let block = opened(fetched);
   let at = {{ place_b }};
 $ for j in range(4)
   staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece * 4 + {{ j }}] = vec4u(dequantize(block, {{ 2 * j }}u), dequantize(block, {{ 2 * j + 1 }}u));
