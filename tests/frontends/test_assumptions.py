@@ -114,6 +114,12 @@ def test_strides_through_a_view_are_refused(build):
         build(lambda x: x.t().as_strided((2, 3), (1, 2)), torch.arange(12.0).view(3, 4))
 
 
+@pytest.mark.parametrize("view", [lambda x: x.expand(3, 4), lambda x: x.unfold(0, 3, 1)])
+def test_so_is_a_write_to_elements_that_share_memory(build, view):
+    with pytest.raises(rushlight.Error, match="its elements share memory"):
+        build(lambda x, mask: view(x * 2).masked_fill_(mask, 7), torch.ones(4), torch.tensor(True))
+
+
 class Holder(torch.nn.Module):
     """`step` takes the module and an input."""
 

@@ -1,5 +1,6 @@
 """Seeded random programs against eager PyTorch. They meet fusions and passes in unplanned orders."""
 
+import contextlib
 import copy
 import random
 import re
@@ -14,6 +15,7 @@ from tests.support.random_programs import SIZES, random_program
 # No result is wrong where PyTorch's or ExecuTorch's own tools give none.
 NOT_EXPORTABLE = (
     "torch.export cannot trace|PyTorch cannot decompose|ExecuTorch cannot export|applied to a view"
+    "|elements share memory"
 )
 NOT_AT_ONE = "squeezes a dynamic axis|takes another path"
 
@@ -85,11 +87,14 @@ def check(seed, build):
 
 
 def torch_takes(program, examples, shapes, inputs):
-    """Whether PyTorch's own exported module accepts a call."""
+    """Whether PyTorch's own export accepts a call, and assumes nothing against it when it is made functional."""
     program, examples, inputs = copy.deepcopy((program, examples, inputs))
-    module = torch.export.export(program, examples, dynamic_shapes=shapes).module()
+    exported = torch.export.export(program, examples, dynamic_shapes=shapes)
     try:
-        module(*inputs)
+        exported.module()(*inputs)
     except (RuntimeError, AssertionError):
         return False
-    return True
+    with contextlib.suppress(AssertionError):  # It can fail after it has noted its assumptions.
+        exported.run_decompositions({})
+    guards = exported.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode.shape_env.guards
+    return all(g.expr.subs(dict.fromkeys(g.expr.free_symbols, len(inputs[0]))) for g in guards)

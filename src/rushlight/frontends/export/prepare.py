@@ -20,7 +20,7 @@ from rushlight.frontends.export.eager import Eager
 from rushlight.frontends.export.names import every_node
 from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.signature import Signature
-from rushlight.frontends.export.storage import check_strided, with_own_buffers, written_tensors
+from rushlight.frontends.export.storage import check_strided, check_writes, with_own_buffers, written_tensors
 from rushlight.frontends.export.tracer import trace_program
 
 
@@ -33,6 +33,7 @@ class Prepared:
         program, changed = capture_with_changes(module, args, kwargs, dynamic_shapes)
         for node in program.graph.nodes:
             check_strided(node)
+        check_writes(program)
         self._module = module
         self._examples = program.example_inputs
         self.written = written_tensors(program)

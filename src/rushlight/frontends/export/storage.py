@@ -37,6 +37,24 @@ def check_strided(node: Node) -> None:
             raise UnsupportedError(f"{node.target} is applied to a view; clone the tensor contiguously first")
 
 
+def check_writes(program: ExportedProgram) -> None:
+    """PyTorch makes a write functional element by element, which goes wrong where several are one in memory."""
+    for node in _written_nodes(program):
+        tensor, reach = node.meta["val"], 0
+        for stride, size in sorted(zip(map(_example, tensor.stride()), map(_example, tensor.shape), strict=True)):
+            if size > 1 and stride <= reach and _example(tensor.numel()):
+                raise UnsupportedError(
+                    f"{node.name} is changed in place, but its elements share memory, as they do after "
+                    "expand or unfold; clone it first"
+                )
+            reach += stride * (size - 1)
+
+
+def _example(size: int | torch.SymInt) -> int:
+    """A size that depends on data has none, and counts as large enough for anything."""
+    return size if isinstance(size, int) else 1 << 20 if size.node.hint is None else int(size.node.hint)
+
+
 def written_tensors(program: ExportedProgram) -> list[torch.Tensor]:
     """The parameters, buffers and constants that a call changes."""
     return [held.tensor for group in _written_groups(program) for held in group]
