@@ -39,7 +39,9 @@ def test_halves_keep_gradients_of_any_magnitude(kernels, channels):
         return use.gradients(y, dy, use.log_totals())
 
     counts = 4, 2, 2, 4, 4
-    loaded = Loaded(graph_of(gradients, *((2, dim("n", 160), n, channels) for n in counts)), open_device(kernels))
+    loaded = Loaded(
+        graph_of(gradients, *((2, dim("n", 160), n, channels) for n in counts)), open_device(kernels)
+    )
     for length, magnitude in ((151, 1e-9), (3, 1e7)):
         q, k, v, dy = (randn(2, length, n, channels, seed=seed) for seed, n in enumerate(counts[:4]))
         v, dy = v * np.float32(300), dy * np.float32(magnitude)

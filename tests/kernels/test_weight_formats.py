@@ -126,7 +126,10 @@ def test_products_in_large_tiles(kind):
 def test_products_on_tensor_cores(kind):
     """Only the longer rows are whole steps of a direct tile, and worth splitting."""
     if GGUF_FORMATS[kind].span == 256:
-        tuning, expected = (("tile_groups", 64),), "gemm_256x64 gemm_128x64 split_256x64 split_128x64 split_32x128"
+        tuning, expected = (
+            (("tile_groups", 64),),
+            "gemm_256x64 gemm_128x64 split_256x64 split_128x64 split_32x128",
+        )
     else:
         tuning, expected = (), "gemm_128x128 gemm_64x128 gemm_64x64 gemm_64x64 gemm_32x128"
     device, counts = open_device("tensor", tuning=tuning), [2049, 1000, 200, 70, 9]

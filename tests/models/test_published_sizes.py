@@ -11,7 +11,8 @@ from benchmarks.random_gguf import write_gguf
 from rushlight.checkpoints.random_tensors import SHAPES
 from rushlight.llm.source import read_source
 from rushlight.plan.profile import BASELINE, INTEGER, Profile
-from rushlight.runtime.native.libraries import MATRIX_FEATURE, has_dawn, library
+from rushlight.runtime.native.libraries import MATRIX_FEATURE, WIDTH_FEATURE, has_dawn, library
+from tests.support.families import TinyModel
 
 H100 = Profile(
     "native",
@@ -24,8 +25,10 @@ H100 = Profile(
     matrix_size=16,
     matrix_lanes=32,
     narrowest_subgroup=32,
+    integer_dots=True,
 )
-APPLE = replace(H100, storage_buffers=10, workgroup_bytes=32 << 10, matrix_size=8)
+APPLE = replace(H100, storage_buffers=10, workgroup_bytes=32 << 10, integer_dots=False, matrix_size=0)
+INTEL = replace(H100, narrowest_subgroup=8, matrix_rows=8, matrix_columns=8, pins_matrix_lanes=True)
 CUTS = {
     "qwen3.5-9b": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "gemma-4-e4b": {
@@ -56,7 +59,7 @@ def test_its_plan_has_few_steps_and_its_layers_share_shaders(name, steps_a_layer
 @pytest.mark.slow
 @pytest.mark.skipif(not has_dawn(), reason="Dawn is not installed")
 @pytest.mark.parametrize(
-    "profile", [H100, APPLE, INTEGER, BASELINE], ids=["h100", "apple", "integer", "baseline"]
+    "profile", [H100, APPLE, INTEL, INTEGER, BASELINE], ids=["h100", "apple", "intel", "integer", "baseline"]
 )
 @pytest.mark.parametrize("name", CUTS)
 def test_dawn_accepts_its_shaders(name, profile, monkeypatch):
@@ -64,7 +67,12 @@ def test_dawn_accepts_its_shaders(name, profile, monkeypatch):
     cuts = {key: value for key, value in CUTS[name].items() if not key.startswith("vocab")}
     monkeypatch.setitem(SHAPES, name, SHAPES[name] | cuts)
     [adapter] = (found for found in library("dawn").adapters() if found.info["backend_type"] == "Null")
-    device = adapter.request_device_sync(required_features=["shader-f16", "subgroups", MATRIX_FEATURE])
+    device = adapter.request_device_sync(
+        required_features=["shader-f16", "subgroups", MATRIX_FEATURE, WIDTH_FEATURE],
+        required_limits={}
+        if profile.name == "native"
+        else profile.limits | {"max-compute-workgroup-size-x": profile.invocations},
+    )
     for shader in read_source(name, random_shapes=True).compile(profile, None).plan.shaders:
         module = device.create_shader_module(label=shader.kernel, code=shader.source)
         if profile.name != "native":
@@ -82,3 +90,11 @@ def test_both_runtimes_take_its_random_gguf_file(name, tmp_path):
     subprocess.run(["llama-debug", "--model", file, *options, "--logits-output-dir", tmp_path], check=True)
     logits = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
     assert logits.shape == (1024,) and 0.1 < logits.std() < 10
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CUTS)
+def test_a_few_of_its_layers_match_transformers(name, tmp_path, device):
+    """With all of their experts. It wants a GPU."""
+    layers = {key: value for key, value in CUTS[name].items() if "experts" not in key}
+    TinyModel(tmp_path, SHAPES[name] | layers | {"vocab_size": 1024}).check(device, atol=1e-3)

@@ -85,8 +85,8 @@ except rushlight.Error as error:
 )
 def test_wgpu_takes_over_unless_dawn_was_asked_for(fault, reason):
     script = f"""{fault}
-from rushlight.runtime.native.libraries import Library
-Library.matrix_shape = lambda self, _: (16, 32) if self.name == "dawn" else (0, 0)
+from rushlight.runtime.native.libraries import Library, MatrixShape
+Library.matrix_shape = lambda self, _: MatrixShape(16, 16, 16, 32) if self.name == "dawn" else MatrixShape()
 print(rushlight.Device()._gpu.profile.matrix_size)
 attempt()
 attempt("swiftshader")

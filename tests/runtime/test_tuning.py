@@ -11,7 +11,7 @@ from rushlight.api.tuning import probes, search
 from rushlight.kernels.builder import Kernel
 from rushlight.kernels.tuning import Tuning
 from tests.support.cli import cli
-from tests.support.graphs import open_device
+from tests.support.graphs import has_tensor_cores, open_device
 
 
 @pytest.fixture
@@ -93,3 +93,19 @@ def test_the_command_reports_each_check(empty_cache):
     result = cli("tune", "--adapter", "llvmpipe")
     assert result.code == 0, result.err
     assert "plain products           right to" in result.out and "no settings to tune" in result.out
+
+
+@pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
+def test_a_square_of_narrower_matrices_at_a_width_that_is_asked_for():
+    """As on AMD's and Intel's GPUs. NVIDIA's have such matrices too."""
+    gpu = open_device("tensor")._gpu
+    configs = gpu.adapter.library._properties(gpu.adapter.handle)["subgroup_matrix_configs"]
+    shapes = {
+        (x["m"], x["n"])
+        for x in configs
+        if (x["result_component_type"], x["k"]) == ("f32", gpu.profile.matrix_size)
+    }
+    rows, columns = min(shapes)
+    profile = replace(gpu.profile, matrix_rows=rows, matrix_columns=columns, pins_matrix_lanes=True)
+    faults = {check.routes: check.fault for check in search.check_routes(gpu, profile)}
+    assert faults["tensor-core products"] is faults["tensor-core attention"] is None

@@ -94,7 +94,9 @@ class Bindings:
         lines = []
         for binding, stored in enumerate(self.buffers, start=1):
             name, written = _name(stored), stored in self._writes
-            element = self._writes.get(stored) or self._raw_reads.get(stored) or WORDS[max(self._reads[stored])]
+            element = (
+                self._writes.get(stored) or self._raw_reads.get(stored) or WORDS[max(self._reads[stored])]
+            )
             access = "read_write" if written else "read"
             lines.append(f"@group(0) @binding({binding}) var<storage, {access}> {name}: array<{element}>;")
         for stored, widths in self._reads.items():

@@ -191,6 +191,7 @@ class Kernel:
         flops: Size,
         subgroups: bool = False,
         enables: str = "",
+        attributes: str = "",
         **constants: Any,
     ) -> Launch:
         """Render `kernels/<template>.wgsl`, which defines `fn run(group: i32, thread: i32)`."""
@@ -206,6 +207,7 @@ class Kernel:
                 .get_template("shader.wgsl")
                 .render(
                     enables=_SUBGROUPS if subgroups else enables,
+                    attributes=attributes,
                     vectors=max(1, -(-len(symbols) // 4)),
                     declarations=self._bindings.declarations(),
                     faults=faults,

@@ -166,7 +166,9 @@ class Body:
 
     def _through(self, view: View, position: Size) -> Size:
         """The position in a view's operand."""
-        return view.offset + (position if view.is_dense else ravel(self._unravel(position, view.shape), view.strides))
+        return view.offset + (
+            position if view.is_dense else ravel(self._unravel(position, view.shape), view.strides)
+        )
 
     def _compute(self, value: Value, position: Size) -> str:
         match op := value.op:

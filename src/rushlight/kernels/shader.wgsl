@@ -5,7 +5,7 @@ override THREADS: u32 = {{ threads }};
 {{ faults }}
 {{ code }}
 
-@compute @workgroup_size(THREADS)
+@compute {{ attributes }}@workgroup_size(THREADS)
 fn main(
   @builtin(workgroup_id) id: vec3u,
 $ if folded_groups is not none

@@ -21,9 +21,7 @@ def bundle_llm(source: Source, folder: str | os.PathLike[str]) -> None:
     template = tokenizer.template
     request = source.reply_request({}) if template else source.request({})
     decoders = {profile: source.compile(profile, 1) for profile in (PROFILES[0], INTEGER, *PROFILES[1:])}
-    if not decoders[
-        INTEGER
-    ].plan.profile.integer_dots:  # Its weights are too wide, so it is the next plan again.
+    if not decoders[INTEGER].plan.profile.integer_dots:  # Its weights are floats.
         del decoders[INTEGER]
     layouts = [decoder.layout for decoder in decoders.values()]
     settings = {

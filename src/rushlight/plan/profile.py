@@ -37,6 +37,11 @@ class Profile:
     """The least width of a subgroup. WebGPU promises 4, and an adapter may report more."""
     integer_dots: bool = False
     """Whether packed 8-bit dot products are quicker than floats, and activations may be rounded for them."""
+    matrix_rows: int = 0
+    """Of the device's own result matrices, which may be a part of that square, as Intel's are. 0 is all."""
+    matrix_columns: int = 0
+    pins_matrix_lanes: bool = False
+    """Whether subgroups vary in width, as AMD's and Intel's do, so that a shader must ask for `matrix_lanes`."""
     tuning: tuple[tuple[str, int], ...] = ()
     """Settings of `kernels.tuning.Tuning` that replace its defaults."""
 
@@ -76,5 +81,7 @@ class Profile:
 
 BASELINE = Profile()
 FAST = Profile("fast", invocations=256, f16=True, subgroups=True)
-INTEGER = replace(FAST, name="integer", storage_buffers=10, workgroup_bytes=32 << 10, invocations=1024, integer_dots=True)
+INTEGER = replace(
+    FAST, name="integer", storage_buffers=10, workgroup_bytes=32 << 10, invocations=1024, integer_dots=True
+)
 SOFTWARE = Profile("software", software=True)

@@ -88,7 +88,7 @@ class Adapter:
 
     def _native_profile(self) -> Profile:
         offered, features = self.handle.limits, self.handle.features
-        matrix_size, matrix_lanes = self.library.matrix_shape(self.handle)
+        matrices = self.library.matrix_shape(self.handle)
         profile = Profile("native").with_limits({n: offered.get(n) or v for n, v in BASELINE.limits.items()})
         return replace(
             profile,
@@ -97,8 +97,11 @@ class Adapter:
             grid=min(profile.grid, BASELINE.grid),
             f16="shader-f16" in features,
             subgroups=self.library.subgroup_feature in features,
-            matrix_size=matrix_size,
-            matrix_lanes=matrix_lanes,
+            matrix_size=matrices.k,
+            matrix_lanes=matrices.lanes,
+            matrix_rows=matrices.m,
+            matrix_columns=matrices.n,
+            pins_matrix_lanes=matrices.must_ask_for_lanes,
             narrowest_subgroup=self.library.narrowest_subgroup(self.handle),
             # Apple's GPUs have no such instruction, and imitating it is slower than floats.
             integer_dots=not self.is_software and self.backend != "Metal",

@@ -224,7 +224,9 @@ class Executable:
             nonlocal unawaited
             unawaited = 0
             with self.in_use():
-                readings = self._run_and_read(_NOTHING, {buffer: 4, **self._faults(method.fault)}, [], method.fault)
+                readings = self._run_and_read(
+                    _NOTHING, {buffer: 4, **self._faults(method.fault)}, [], method.fault
+                )
             data = self.collect(readings)
             _raise_faults(self.plan, method, data)
             return int.from_bytes(data[buffer][:4], "little", signed=True)

@@ -14,7 +14,7 @@ from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter, warn_of_dawn
 from rushlight.runtime.native.commands import Commands, Copy, Launch, fastest_commands
 from rushlight.runtime.native.drivers import claim_drivers, is_forked
-from rushlight.runtime.native.libraries import MATRIX_FEATURE
+from rushlight.runtime.native.libraries import MATRIX_FEATURE, WIDTH_FEATURE
 from rushlight.runtime.pipelines import Pipelines
 from rushlight.runtime.stats import Stats
 
@@ -104,6 +104,7 @@ class Gpu:
             "shader-f16": self._profile.f16,
             self.adapter.library.subgroup_feature: self._profile.subgroups,
             MATRIX_FEATURE: self._profile.matrix_lanes > 0,
+            WIDTH_FEATURE: self._profile.matrix_lanes > 0,
         }
         offered = self.adapter.handle
         features = [name for name, used in wanted.items() if used and name in offered.features]

@@ -64,7 +64,9 @@ class Workload:
 _mlp = partial(probes.mlp, 3072, 8192, layers=2)
 WORKLOADS = (
     Workload(
-        "decode", partial(_mlp, [1]), [name for name in CANDIDATES if name.startswith(("gemv", "shuffle", "integer_planes"))]
+        "decode",
+        partial(_mlp, [1]),
+        [name for name in CANDIDATES if name.startswith(("gemv", "shuffle", "integer_planes"))],
     ),
     Workload(
         "few rows",
@@ -86,7 +88,14 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
     """Those that use an optional feature, or `every` one. Each is checked apart from the others."""
     # So few workgroups let a small product take each size of tile.
     plain = with_settings(
-        profile, {"shuffle_lanes": 1, "tensor_products": 0, "integer_products": 0, "integer_planes": 0, "tile_groups": 16}
+        profile,
+        {
+            "shuffle_lanes": 1,
+            "tensor_products": 0,
+            "integer_products": 0,
+            "integer_planes": 0,
+            "tile_groups": 16,
+        },
     )
 
     def check(routes: str, probe: probes.Probe, tolerance: float, *settings: str) -> Check:
@@ -110,7 +119,7 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
     if profile.subgroups:
         yield check("subgroup sums", mlp([1, 3]), _F32, "shuffle_lanes")
     if profile.matrix_size:
-        yield check("tensor-core products", mlp([20, 70, 150, 260, 600]), _F16, "tensor_products")
+        yield check("tensor-core products", mlp([20, 70, 150, 300, 600]), _F16, "tensor_products")
         yield check("tensor-core attention", attention([70, 45]), _F16, "tensor_attention")
     if profile.integer_dots:
         yield check("integer products", mlp([20, 600]), _INT8, "integer_products")

@@ -41,7 +41,9 @@ def check_writes(program: ExportedProgram) -> None:
     """PyTorch makes a write functional element by element, which goes wrong where several are one in memory."""
     for node in _written_nodes(program):
         tensor, reach = node.meta["val"], 0
-        for stride, size in sorted(zip(map(_example, tensor.stride()), map(_example, tensor.shape), strict=True)):
+        for stride, size in sorted(
+            zip(map(_example, tensor.stride()), map(_example, tensor.shape), strict=True)
+        ):
             if size > 1 and stride <= reach and _example(tensor.numel()):
                 raise UnsupportedError(
                     f"{node.name} is changed in place, but its elements share memory, as they do after "

@@ -66,7 +66,11 @@ def decode(
         yield Declined(NAME, "a head is too wide for the device's workgroups")
         return
     # With many tokens, each workgroup has fewer others' time in which to read its head.
-    elements = heads.keys * heads.channels * expr.ceildiv(heads.tokens * heads.key_heads * heads.sharing, tuning.tile_groups)
+    elements = (
+        heads.keys
+        * heads.channels
+        * expr.ceildiv(heads.tokens * heads.key_heads * heads.sharing, tuning.tile_groups)
+    )
     is_short = at_most(elements, tuning.whole_head_elements)
     yield Route(NAME, partial(_whole, heads, whole, append), expr.minimum(when, is_short))
     yield Route(NAME, partial(_split, heads, shared, most_tokens, append), when)

@@ -1,4 +1,4 @@
-$ from "subgroup_matrices.wgsl" import aliases, load, save
+$ from "subgroup_matrices.wgsl" import aliases, load, multiply_add, save with context
 $ from "attention/masks.wgsl" import masked with context
 $ include "attention/sequences.wgsl"
 $ include "attention/softmax.wgsl"
@@ -12,7 +12,7 @@ $ include "attention/overflow.wgsl"
 //
 // A matrix's rows can be rescaled only through memory. So a row keeps the origin of its exponents until
 // a score exceeds it by SLACK, which leaves its weights well within f16 and makes rescaling rare.
-{{ aliases(size) }}
+{{ aliases() }}
 const SLACK = 8.0;
 {#- Where nothing is added to the scores, they are kept as powers of two, which saves a product for each. #}
 $ set in_bits = not masks and not softcap
@@ -87,7 +87,7 @@ $ endfor
 $ for c in range(channels)
     let v{{ j }}_{{ c }} = {{ load("Right", "staged[%d]" % (tile_keys // size + j), c * size // 8, stride) }};
 $ for b in range(bands)
-    sum{{ b }}_{{ c }} = subgroupMatrixMultiplyAccumulate(weight{{ b }}_{{ j }}, v{{ j }}_{{ c }}, sum{{ b }}_{{ c }});
+    sum{{ b }}_{{ c }} = {{ multiply_add }}(weight{{ b }}_{{ j }}, v{{ j }}_{{ c }}, sum{{ b }}_{{ c }});
 $ endfor
 $ endfor
 $ endfor
@@ -158,7 +158,7 @@ $ for j in range(tile_keys // size)
 $ for d in range(runs * 8 // size)
         let k{{ d }} = {{ load("Right", "staged[%d]" % j, d * size // 8, stride, "col") }};
 $ for b in range(bands)
-        let dot{{ b }}_{{ d }} = subgroupMatrixMultiplyAccumulate(q{{ b }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (b, d - 1) if d else "Result()" }});
+        let dot{{ b }}_{{ d }} = {{ multiply_add }}(q{{ b }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (b, d - 1) if d else "Result()" }});
 $ endfor
 $ endfor
 $ for b in range(bands)

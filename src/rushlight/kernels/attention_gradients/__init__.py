@@ -57,7 +57,9 @@ class _Sum:
         staged = (tile.rows + tile.columns) * (self.quads + self.value_quads + 2)
         return 16 * (staged + max(tile.columns * (tile.rows // 4 + 1), 2 * tile.threads))
 
-    def launch(self, algorithm: str, threads: int, groups: Size, size: int = 0, **constants: Any) -> list[Launch]:
+    def launch(
+        self, algorithm: str, threads: int, groups: Size, size: int = 0, **constants: Any
+    ) -> list[Launch]:
         """`size` is that of the subgroup matrices, for an algorithm that uses them."""
         q, k, *others, firsts, mask = self.task.node.inputs
         kernel, edges = Kernel(f"{NAME}_{algorithm}", self.task), (1, None, 1, 4)
@@ -130,8 +132,14 @@ def _on_tensor_cores(step: _Sum) -> Route | Declined:
     tile, threads = Tile(_SUBGROUPS * size, 32), _SUBGROUPS * lanes
     runs = [-(-expr.upper(width) // size) * size // 8 for width in step.widths]
     vectors = tile.columns * (sum(runs) + 2) + tile.rows * (tile.columns // 2 + tile.columns // 8 + 3)
-    if 16 * vectors > profile.workgroup_bytes or threads > profile.invocations or size * tile.columns % (8 * lanes):
+    if (
+        16 * vectors > profile.workgroup_bytes
+        or threads > profile.invocations
+        or size * tile.columns % (8 * lanes)
+    ):
         return Declined(name, "a head is too wide for the device's workgroups")
     tiles = expr.ceildiv(step.rows, tile.rows)
-    constants = {"tile": tile, "tiles": tiles, "lanes": lanes, "runs": runs, "enables": subgroup_matrices.ENABLES}
-    return Route(name, partial(step.launch, "tensor_cores", threads, step.batch * step.heads * tiles, size, **constants))
+    constants = {"tile": tile, "tiles": tiles, "runs": runs, **subgroup_matrices.options(profile)}
+    return Route(
+        name, partial(step.launch, "tensor_cores", threads, step.batch * step.heads * tiles, **constants)
+    )

@@ -1,9 +1,9 @@
-$ from "subgroup_matrices.wgsl" import aliases, load, save
+$ from "subgroup_matrices.wgsl" import aliases, load, multiply_add, save with context
 $ include "attention_gradients/terms.wgsl"
 
 // {{ tile.rows }} rows stream their columns {{ tile.columns }} at a time, on tensor cores. Each subgroup owns {{ size }} rows. It
 // multiplies them by the columns, turns the products into terms in workgroup memory, and sums with those.
-{{ aliases(size) }}
+{{ aliases() }}
 $ set widths = {"head": runs[0], "flow": runs[1]}
 $ set multiplied = ["head", "flow"] if result in ("q", "k") else ["head"]
 $ set streamed = ["head"] if result == "log_totals" else ["head", "flow"]
@@ -77,7 +77,7 @@ $ set line = widths[name] + 1
 $ for j in range(tile.columns // size)
     var {{ name }}{{ j }} = Result();
 $ for d in range(widths[name] * 8 // size)
-    {{ name }}{{ j }} = subgroupMatrixMultiplyAccumulate(own_{{ name }}{{ d }}, {{ load("Right", "column_%ss" % name, j * size * line + d * size // 8, line, "col") }}, {{ name }}{{ j }});
+    {{ name }}{{ j }} = {{ multiply_add }}(own_{{ name }}{{ d }}, {{ load("Right", "column_%ss" % name, j * size * line + d * size // 8, line, "col") }}, {{ name }}{{ j }});
 $ endfor
     {{ save("%s_products[subgroup]" % name, j * size // 4, product_stride, "%s%d" % (name, j)) }}
 $ endfor
@@ -103,7 +103,7 @@ $ set line = widths[summed] + 1
 $ for j in range(tile.columns // size)
     let terms{{ j }} = {{ load("Left", "terms[subgroup]", j * size // 8, term_stride) }};
 $ for c in range(channels)
-    sum{{ c }} = subgroupMatrixMultiplyAccumulate(terms{{ j }}, {{ load("Right", "column_%ss" % summed, j * size * line + c * size // 8, line) }}, sum{{ c }});
+    sum{{ c }} = {{ multiply_add }}(terms{{ j }}, {{ load("Right", "column_%ss" % summed, j * size * line + c * size // 8, line) }}, sum{{ c }});
 $ endfor
 $ endfor
     workgroupBarrier();

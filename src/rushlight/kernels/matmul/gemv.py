@@ -88,20 +88,27 @@ def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
     lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
     shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
-    in_planes = bool(product.blocks and profile.integer_dots and tuning.integer_planes and shuffled >= _BLOCK_LANES)
+    in_planes = bool(
+        product.blocks and profile.integer_dots and tuning.integer_planes and shuffled >= _BLOCK_LANES
+    )
     # Floats and several tokens each need about twice the registers.
     wanted = tuning.gemv_threads // (1 if in_planes and tokens == 1 else 2)
     # Smaller workgroups start and finish sooner, but each must stage all of x.
     is_short = blocks <= _SHORT_BLOCKS
     threads = min(tuning.gemv_threads // 2 if is_short else wanted, profile.invocations, _MOST_TEAMS * lanes)
-    teams, groups = max(1, threads // lanes), tuning.gemv_groups * min(4 if is_short else 2, wanted // threads)
+    teams, groups = (
+        max(1, threads // lanes),
+        tuning.gemv_groups * min(4 if is_short else 2, wanted // threads),
+    )
     if product.experts:  # A token's experts run side by side.
         groups = max(1, groups // max(1, expr.bounds(product.m)[0]))
     loads = max(1, tuning.gemv_loads * 4 // max(4, product.weight_bits))
     loads = loads if tokens == 1 else min(loads, 2)
     # The rows of a set share their reads of x, so there are as many as leave every team some work.
     most_rows = 2 if in_planes or loads < 4 else 4
-    rows = max(product.halves, 1 << min(most_rows, loads, max(1, weight_rows // (groups * teams))).bit_length() - 1)
+    rows = max(
+        product.halves, 1 << min(most_rows, loads, max(1, weight_rows // (groups * teams))).bit_length() - 1
+    )
     sets = -(-weight_rows // rows)
 
     for passes in range(1, -(-blocks // lanes) + 1):
@@ -110,7 +117,9 @@ def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
         share = -(-sets // groups)
         # Fewer rows a workgroup cost less than another pass over x, down to a set for each team.
         while share:
-            yield Split(tokens, lanes, teams, rows, share, segments, -(-staged // segments), shuffled, in_planes)
+            yield Split(
+                tokens, lanes, teams, rows, share, segments, -(-staged // segments), shuffled, in_planes
+            )
             share = share // 2 if share >= 2 * teams or staged == 1 else 0
 
 

@@ -43,7 +43,9 @@ class Tile:
         def staged(rows: int, bands: int) -> int:
             return 2 * (rows * self.step + 8 * max(rows, bands * self.step))
 
-        operands = staged(self.n, self.subgroups_n) + (0 if self.is_direct else staged(self.m, self.subgroups_m))
+        operands = staged(self.n, self.subgroups_n) + (
+            0 if self.is_direct else staged(self.m, self.subgroups_m)
+        )
         spilled = self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
         return operands + spilled + 4 * self.m
 
@@ -61,7 +63,10 @@ STAGED = Tiles(
     [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)],
 )
 # Decoding and staging the weights is what costs, so these tiles are tall: each weight serves many rows.
-_TALL, _HALF_AS_TALL = Tile(256, 64, 64, 4, 1, is_direct=True), Tile(128, 64, 64, 4, 1, is_direct=True, depth=4)
+_TALL, _HALF_AS_TALL = (
+    Tile(256, 64, 64, 4, 1, is_direct=True),
+    Tile(128, 64, 64, 4, 1, is_direct=True, depth=4),
+)
 DIRECT = Tiles({32: STAGED.short[32], 128: _HALF_AS_TALL, 256: _TALL}, [_TALL, _HALF_AS_TALL])
 # A part of K that is any shorter would write more partial sums than it reads weights.
 _LEAST_STEPS = 4
@@ -79,7 +84,9 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
     elif product.has_quantized_weight and (product.batch != 1 or not expr.divides(8, product.k)):
         yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
     else:
-        is_direct = product.has_quantized_weight and not product.experts and expr.divides(_TALL.step, product.k)
+        is_direct = (
+            product.has_quantized_weight and not product.experts and expr.divides(_TALL.step, product.k)
+        )
         tiles = DIRECT if is_direct else STAGED
         if product.blocks and tuning.split_groups:
             yield from _short_routes(product, tiles.short)
@@ -178,15 +185,13 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
         threads=tile.threads(profile),
         groups=splits * product.batch * tiles_m * tiles_n,
         flops=product.flops,
-        enables=subgroup_matrices.ENABLES,
-        size=size,
+        **subgroup_matrices.options(profile),
         matrices=matrices,
         depth=tile.depth,
         m=shape[1],
         n=shape[2],
         k=product.k,
         has_inside=not product.experts,
-        lanes=profile.matrix_lanes,
         tile_m=tile.m,
         tile_n=tile.n,
         step=tile.step,
@@ -210,7 +215,10 @@ def _halve_rows(product: Product, size: int | None) -> tuple[Launch, Stored, Val
 
     Given a `size`, the results are square matrices of that side, each in one piece.
     """
-    kernel, rows = Kernel("halve_rows", product.task), expr.ceildiv(product.m, size) * size if size else product.m
+    kernel, rows = (
+        Kernel("halve_rows", product.task),
+        expr.ceildiv(product.m, size) * size if size else product.m,
+    )
     halves, factors = scratch("halves", (1, rows, product.k), DType.F16), scratch("factors", (product.m,))
     kernel.reader("load", product.a, run=8)
     if product.gain is not None:

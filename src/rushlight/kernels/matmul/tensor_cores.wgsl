@@ -1,8 +1,8 @@
-$ from "subgroup_matrices.wgsl" import aliases, load, save
+$ from "subgroup_matrices.wgsl" import aliases, load, multiply_add, save with context
 // A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time, by {{ subgroups_m }} x {{ subgroups_n }} subgroups.
 // Operands are fetched one step ahead and staged as f16, a band for each row or column of subgroups, in
 // lines padded by one vec4 so that they spread over the banks.
-{{ aliases(size) }}
+{{ aliases() }}
 $ include "matmul/gate.wgsl"
 $ set band_a = tile_m // subgroups_m
 $ set band_b = tile_n // subgroups_n
@@ -161,7 +161,7 @@ $ endfor
 $ for j in range(across)
       let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, column * size) }};
 $ for i in range(down)
-      sum{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
+      sum{{ i }}_{{ j }} = {{ multiply_add }}(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
 $ endfor
 $ endfor
 $ for i in range(down if matrices else 0)

@@ -18,6 +18,8 @@ from rushlight.core.errors import DeviceError, InputError
 from rushlight.runtime.native.drivers import claim_drivers, quiet_drivers
 
 MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
+WIDTH_FEATURE = "subgroup-size-control"
+_MATRIX_LANES = 32  # The width of subgroup that the tiles were made for.
 _THREAD_SAFETY = "implicit-device-synchronization"  # Shaders are compiled on several threads.
 _DAWN_TOGGLES = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
 
@@ -29,6 +31,14 @@ _dawn_lock = threading.RLock()
 class Heap(NamedTuple):
     size: int
     is_on_device: bool
+
+
+class MatrixShape(NamedTuple):
+    k: int = 0
+    m: int = 0
+    n: int = 0
+    lanes: int = 0
+    must_ask_for_lanes: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,18 +56,21 @@ class Library:
         """Shaders are written as browsers want them. `wgpu` has subgroups, but refuses these directives."""
         return _SUBGROUP_DIRECTIVES.sub("", source) if self.name == "wgpu" else source
 
-    def matrix_shape(self, adapter: Any) -> tuple[int, int]:
-        """The side of the f16 matrices that a subgroup multiplies into f32, and its fixed width; or zeros."""
+    def matrix_shape(self, adapter: Any) -> MatrixShape:
+        """The best way in which a subgroup multiplies f16 matrices into f32, or zeros."""
         if not {MATRIX_FEATURE, "shader-f16"} <= set(adapter.features):
-            return 0, 0
-        usable = [
-            (int(config["m"]), int(config["min_subgroup_size"]))
-            for config in self._properties(adapter).get("subgroup_matrix_configs", [])
-            if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
-            and config["m"] == config["n"] == config["k"] in (8, 16)
-            and config["min_subgroup_size"] == config["max_subgroup_size"]
-        ]
-        return max(usable, default=(0, 0))
+            return MatrixShape()
+        shapes = []
+        for config in self._properties(adapter).get("subgroup_matrix_configs", []):
+            k, m, n, low, high = (
+                int(config[name]) for name in ("k", "m", "n", "min_subgroup_size", "max_subgroup_size")
+            )
+            is_usable = (
+                k in (8, 16) and {m, n} <= {8, k} and (low == high or WIDTH_FEATURE in adapter.features)
+            )
+            if is_usable and (config["component_type"], config["result_component_type"]) == ("f16", "f32"):
+                shapes.append(MatrixShape(k, m, n, min(max(_MATRIX_LANES, low), high), low < high))
+        return max(shapes, default=MatrixShape())
 
     def narrowest_subgroup(self, adapter: Any) -> int:
         """Neither library passes this on, and `wgpu` does not learn it. WebGPU promises 4."""
