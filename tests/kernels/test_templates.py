@@ -1,6 +1,7 @@
 """Rules for WGSL that no adapter on Linux would enforce."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from rushlight import kernels
@@ -8,9 +9,12 @@ from rushlight import kernels
 
 def test_no_array_is_constructed_through_an_alias():
     """For Direct3D, naga then defines the constructor once for each name of the type, which is an error."""
-    sources = {path: path.read_text("utf-8") for path in Path(kernels.__file__).parent.rglob("*.wgsl")}
+    families = defaultdict(str)
+    for path in Path(kernels.__file__).parent.rglob("*.wgsl"):
+        if path.stem != "subgroup_matrices":  # Only Dawn compiles those.
+            families[path.parent.name] += path.read_text("utf-8")
     aliases = [
-        (path, name) for path in sources for name in re.findall(r"alias (\w+) = .*array<", sources[path])
+        (key, name) for key in families for name in re.findall(r"alias (\w+) = .*array<", families[key])
     ]
     assert aliases
-    assert [(path.name, name) for path, name in aliases if re.search(rf"\b{name}\(", sources[path])] == []
+    assert [(key, name) for key, name in aliases if re.search(rf"\b{name}\(", families[key])] == []

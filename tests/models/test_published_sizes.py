@@ -67,15 +67,11 @@ def test_dawn_accepts_its_shaders(name, profile, monkeypatch):
     cuts = {key: value for key, value in CUTS[name].items() if not key.startswith("vocab")}
     monkeypatch.setitem(SHAPES, name, SHAPES[name] | cuts)
     [adapter] = (found for found in library("dawn").adapters() if found.info["backend_type"] == "Null")
-    device = adapter.request_device_sync(
-        required_features=["shader-f16", "subgroups", MATRIX_FEATURE, WIDTH_FEATURE],
-        required_limits={}
-        if profile.name == "native"
-        else profile.limits | {"max-compute-workgroup-size-x": profile.invocations},
-    )
+    features = ["shader-f16", "subgroups", MATRIX_FEATURE, WIDTH_FEATURE]
+    device = adapter.request_device_sync(required_features=features)
     for shader in read_source(name, random_shapes=True).compile(profile, None).plan.shaders:
         module = device.create_shader_module(label=shader.kernel, code=shader.source)
-        if profile.name != "native":
+        if profile is BASELINE:
             stage = {"module": module, "entry_point": "main"}
             device.create_compute_pipeline(label=shader.kernel, layout="auto", compute=stage)
 

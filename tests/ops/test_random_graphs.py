@@ -87,7 +87,7 @@ def check(seed, build):
 
 
 def torch_takes(program, examples, shapes, inputs):
-    """Whether PyTorch's own export accepts a call, and assumes nothing against it when it is made functional."""
+    """Whether PyTorch's own export accepts a call, both as it is and when made functional."""
     program, examples, inputs = copy.deepcopy((program, examples, inputs))
     exported = torch.export.export(program, examples, dynamic_shapes=shapes)
     try:

@@ -10,9 +10,8 @@ fn {{ name }}_minimum(block: {{ name }}_block, quad: u32) -> f32 { return {{ for
 // put at the top of a half's mantissa, under the exponent at which it counts in ones.
 fn {{ name }}_raised(block: {{ name }}_block, quad: u32) -> vec4f {
   let codes = {{ name }}_codes(block, quad);
-  // n * (n + 1) is even, so this adds 0. It keeps the exponent in a register, where NVIDIA's compiler
-  // merges the mask and the OR into one instruction.
-  let exponents = {{ "%#x" % ((15 + format.bits) * 0x04000400) }}u + (u32(sizes[0].x * (sizes[0].x + 1)) & 1u);
+  // This keeps the exponent in a register, where NVIDIA's compiler merges the mask and the OR into one instruction.
+  let exponents = opaque({{ "%#x" % ((15 + format.bits) * 0x04000400) }}u);
   let mask = {{ "%#x" % ((1024 - 2 ** (10 - format.bits)) * 0x00010001) }}u;
   let even = unpack2x16float(((codes << {{ 10 - format.bits }}u) & mask) | exponents);
   let odd = unpack2x16float(((codes >> {{ format.bits - 2 }}u) & mask) | exponents);

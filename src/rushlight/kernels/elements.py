@@ -85,7 +85,7 @@ def _steps(value: Value) -> list[list[int]] | None:
 
 
 class Field(NamedTuple):
-    """A field of a block, in two stages. Nothing in the first waits for memory, so it can be fetched ahead."""
+    """A field of a block, in two stages. The first waits for no load, so it can run ahead."""
 
     type: str
     loaded: str

@@ -6,9 +6,9 @@
 // of which each `&&` and `||` is one.
 
 // The same bits, but no compiler can tell. Under fast math, as on Metal, one that can see an infinity, a NaN
-// or a test for them may drop the code around it. `sizes[0].x` is a size or a position, so it is never negative.
+// or a test for them may drop the code around it.
 fn opaque(bits: u32) -> u32 {
-  return bits + bitcast<u32>(min(sizes[0].x, 0));
+  return bits + unknown_zero;
 }
 
 fn from_bits(bits: u32) -> f32 {

@@ -1,6 +1,8 @@
 {{ enables }}
 override THREADS: u32 = {{ threads }};
 @group(0) @binding(0) var<uniform> sizes: array<vec4i, {{ vectors }}>;
+// No grid has a depth, which a compiler cannot know. Unlike a uniform, it costs no wait for memory.
+var<private> unknown_zero: u32;
 {{ declarations }}
 {{ faults }}
 {{ code }}
@@ -13,6 +15,7 @@ $ if folded_groups is not none
 $ endif
   @builtin(local_invocation_index) thread: u32,
 ) {
+  unknown_zero = id.z;
 $ if folded_groups is none
   {{ entry }}(i32(id.x), i32(thread));
 $ else

@@ -43,6 +43,8 @@ class Runner:
         ports = decoder.plan.methods[METHOD].inputs
         self._unchanged = [Fed(port.largest) for port in ports]
         self.vocabulary = ports[self._ports["history"]].largest[1]
+        self._latest: Pending | None = None
+        """The step that was submitted last, until it is collected."""
         self._sent: dict[str, list[object]] = {}
         """What some of the inputs hold now, so that they need not be uploaded again."""
         self._unclean: set[tuple[str, int]] = set()
@@ -74,10 +76,12 @@ class Runner:
                 feed[_HISTORY] = self._ports["history"]
             if sequence.matcher:
                 self._steer("forbidden", run, sequence.matcher.forbidden)
-        return self.executable.submit(METHOD, inputs, outputs, feed)
+        self._latest = self.executable.submit(METHOD, inputs, outputs, feed, is_idle=self._latest is None)
+        return self._latest
 
     def collect(self, call: Pending) -> tuple[list[int], Array | None, Array | None]:
         """The sampled tokens, and their logits and log-probabilities if any sequence wants them."""
+        self._latest = None if call is self._latest else self._latest
         results = call.result()
         return (
             [] if results[_TOKENS] is None else results[_TOKENS].tolist(),

@@ -26,9 +26,10 @@ def block_channels(graph: Graph, half_precision: bool) -> Graph:
             continue
         filters, patches = node.inputs
         is_half = half_precision or filters.dtype is patches.dtype is DType.F16
-        if is_half and patches.dtype.is_float and layout(filters)[1].strides[0] == 0:
-            if found := _blocked_patches(patches):
-                replacements[node.outputs[0]] = node.op(_blocked_filters(filters, found[1]), found[0])
+        is_shared = layout(filters)[1].strides[0] == 0  # By the whole batch, and so not in groups.
+        if is_half and is_shared and patches.dtype.is_float and (found := _blocked_patches(patches)):
+            blocked, taps = found
+            replacements[node.outputs[0]] = node.op(_blocked_filters(filters, taps), blocked)
     return fold_constants(substitute(graph, replacements)) if replacements else graph
 
 

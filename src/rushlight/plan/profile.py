@@ -41,7 +41,7 @@ class Profile:
     """Of the device's own result matrices, which may be a part of that square, as Intel's are. 0 is all."""
     matrix_columns: int = 0
     pins_matrix_lanes: bool = False
-    """Whether subgroups vary in width, as AMD's and Intel's do, so that a shader must ask for `matrix_lanes`."""
+    """Whether a shader must ask for `matrix_lanes`, since widths vary, as on AMD's and Intel's GPUs."""
     tuning: tuple[tuple[str, int], ...] = ()
     """Settings of `kernels.tuning.Tuning` that replace its defaults."""
 

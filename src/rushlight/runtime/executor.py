@@ -178,11 +178,13 @@ class Executable:
         feed: Mapping[int, int] | None = None,
         *,
         keep: bool = False,
+        is_idle: bool = False,
     ) -> Pending:
         """Start a call. It waits for the device only where the method's flow reads from it.
 
         `outputs` lists the results to read back. `feed` maps results to the inputs that they become, on
         the device, for a later call that passes `Fed`. With `keep`, the results are `Tensor`s instead.
+        If the device `is_idle`, it is given a head start.
         """
         method, feed = self.plan.methods[name], feed or {}
         registers = self._registers[name] = check_inputs(method, inputs, self._registers.get(name, ()))
@@ -197,6 +199,7 @@ class Executable:
                 registers, recording = self._follow(name, registers, wanted)
             else:
                 recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+                recording = recording.with_head_start() if is_idle else recording
             return self._finish(method, registers, recording, read, feed, keep=keep)
 
     def _follow(self, name: str, registers: list[int], wanted: frozenset[int]) -> tuple[list[int], Recording]:

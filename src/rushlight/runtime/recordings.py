@@ -10,6 +10,9 @@ from rushlight.plan.schema import Method, Run
 from rushlight.runtime.calls import choose_dispatches
 from rushlight.runtime.native.commands import Launch
 
+# Fewer dispatches take less time to record than a submission takes.
+_LEAST_HEAD_START = 16
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -18,6 +21,16 @@ class Recording:
     submissions: Sequence[list[Launch]]
     may_fault: bool = True
     """Whether any of them can raise a fault flag. If none can, the flags need not be read."""
+
+    def with_head_start(self) -> Recording:
+        """For an idle device, which can work on a first part while the host records the rest."""
+        first, *later = self.submissions
+        cut = len(first) // 3
+        return (
+            replace(self, submissions=[first[:cut], first[cut:], *later])
+            if cut >= _LEAST_HEAD_START
+            else self
+        )
 
 
 class _Remembered(NamedTuple):

@@ -38,7 +38,7 @@ def check_strided(node: Node) -> None:
 
 
 def check_writes(program: ExportedProgram) -> None:
-    """PyTorch makes a write functional element by element, which goes wrong where several are one in memory."""
+    """PyTorch makes a write functional element by element, which is wrong where several share memory."""
     for node in _written_nodes(program):
         tensor, reach = node.meta["val"], 0
         for stride, size in sorted(

@@ -21,7 +21,7 @@ fn append(token: i32, key_head: i32, lane: i32, key: Stored, value: Stored) {
 
 fn stage_heads(sequence: Sequence, first_head: i32, thread: i32) {
 $ for first in range(0, (heads + 2) * quads, threads)
-  {
+  {{ "if (thread + %d < %d) " % (first, (heads + 2) * quads) if not eps }}{
     let i = thread + {{ first }};
     let which = min(i / {{ quads }}, {{ heads + 1 }});
     let key_or_value = {{ key_heads * sharing }} + (which - {{ heads }}) * {{ key_heads }} + first_head / {{ sharing }};

@@ -21,7 +21,7 @@ def matmul_routes(task: Task) -> Iterator[Route | Declined]:
     product = Product.of(task)
     if not task.profile.software:
         yield one_row(product)
-        yield few_rows(product)
+        yield from few_rows(product)
         yield from on_tensor_cores(product)
         yield from in_integers(product)
         yield from tiled(product)

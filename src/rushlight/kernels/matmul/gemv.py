@@ -1,7 +1,7 @@
 """Products with few rows, as in decoding. They are bound by memory, so each weight is read once.
 
-About a workgroup for each core of the GPU takes a share of the weights' rows. It stages x in its memory once, and
-streams its rows past that.
+There is a workgroup or two for each of the GPU's cores. Each stages x in its memory once, and streams its
+share of the weights past that.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from rushlight.quant import BLOCK
 _TOKENS_AT_ONCE = 4
 _TEAM_SIZES = (32, 16)
 _MOST_TEAMS = 32
-_SHORT_BLOCKS = 128
+_SHORT_ROW = 4096
 # Threads that stage a block of x together, eight elements to each.
 _BLOCK_LANES = 4
 
@@ -64,11 +64,13 @@ def one_row(product: Product) -> Route | Declined:
     return _route(product, "gemv", tokens=1, most=1)
 
 
-def few_rows(product: Product) -> Route | Declined:
+def few_rows(product: Product) -> Iterator[Route | Declined]:
     profile, tuning = product.task.profile, product.task.tuning
+    if profile.integer_dots and product.blocks and not product.experts:
+        yield _route(product, "few_rows", tokens=2, most=2)
     has_rival = profile.matrix_size and tuning.tensor_products and tuning.split_groups and product.blocks
     most = tuning.few_rows_with_tensor_cores if has_rival else tuning.few_rows
-    return _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
+    yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
 
 
 def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route | Declined:
@@ -88,39 +90,38 @@ def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
     lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
     shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
-    in_planes = bool(
-        product.blocks and profile.integer_dots and tuning.integer_planes and shuffled >= _BLOCK_LANES
-    )
-    # Floats and several tokens each need about twice the registers.
-    wanted = tuning.gemv_threads // (1 if in_planes and tokens == 1 else 2)
-    # Smaller workgroups start and finish sooner, but each must stage all of x.
-    is_short = blocks <= _SHORT_BLOCKS
-    threads = min(tuning.gemv_threads // 2 if is_short else wanted, profile.invocations, _MOST_TEAMS * lanes)
-    teams, groups = (
-        max(1, threads // lanes),
-        tuning.gemv_groups * min(4 if is_short else 2, wanted // threads),
-    )
-    if product.experts:  # A token's experts run side by side.
-        groups = max(1, groups // max(1, expr.bounds(product.m)[0]))
+    may_round = profile.integer_dots and tuning.integer_planes
+    in_planes = bool(may_round and product.blocks and shuffled >= _BLOCK_LANES)
+    teams, groups = _grid(product, lanes, is_light=in_planes and tokens == 1)
+
     loads = max(1, tuning.gemv_loads * 4 // max(4, product.weight_bits))
     loads = loads if tokens == 1 else min(loads, 2)
     # The rows of a set share their reads of x, so there are as many as leave every team some work.
-    most_rows = 2 if in_planes or loads < 4 else 4
-    rows = max(
-        product.halves, 1 << min(most_rows, loads, max(1, weight_rows // (groups * teams))).bit_length() - 1
-    )
-    sets = -(-weight_rows // rows)
+    wanted = min(2 if in_planes else 4, loads, max(1, weight_rows // (groups * teams)))
+    rows = max(product.halves, 1 << wanted.bit_length() - 1)
 
     for passes in range(1, -(-blocks // lanes) + 1):
         staged = -(-blocks // (lanes * passes))
         segments = max(n for n in range(1, max(1, loads // rows) + 1) if -staged % n <= staged // 8)
-        share = -(-sets // groups)
+        steps, sets = -(-staged // segments), -(-weight_rows // (rows * groups))
         # Fewer rows a workgroup cost less than another pass over x, down to a set for each team.
-        while share:
-            yield Split(
-                tokens, lanes, teams, rows, share, segments, -(-staged // segments), shuffled, in_planes
-            )
-            share = share // 2 if share >= 2 * teams or staged == 1 else 0
+        while sets:
+            yield Split(tokens, lanes, teams, rows, sets, segments, steps, shuffled, in_planes)
+            sets = sets // 2 if sets >= 2 * teams or staged == 1 else 0
+
+
+def _grid(product: Product, lanes: int, *, is_light: bool) -> tuple[int, int]:
+    """A workgroup's teams, and the count of workgroups. A light thread takes half the registers."""
+    tuning = product.task.tuning
+    at_once = tuning.gemv_threads // (1 if is_light else 2)
+    # Smaller workgroups start and finish sooner, but each must stage all of x.
+    is_short = expr.upper(product.k) <= _SHORT_ROW
+    wanted = tuning.gemv_threads // 2 if is_short else at_once
+    threads = min(wanted, product.task.profile.invocations, _MOST_TEAMS * lanes)
+    groups = tuning.gemv_groups * min(4 if is_short else 2, at_once // threads)
+    if product.experts:  # A token's experts run side by side.
+        groups = max(1, groups // max(1, expr.bounds(product.m)[0]))
+    return max(1, threads // lanes), groups
 
 
 def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:

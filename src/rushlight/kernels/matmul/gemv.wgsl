@@ -21,9 +21,9 @@ $ endif
 // A gated product's rows alternate between its two halves.
 fn fetch_step(first_column: i32, number: i32, step: i32, lane: i32) -> Step {
   let column = first_column + min(number, {{ sets - 1 }}) * {{ rows // halves }};
-  return Step(
+  return array<Rows, {{ segments }}>(
 $ for s in range(segments)
-    Rows({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, step * {{ segments }} + {{ s }}, lane), {% endfor %}),
+    array<Weights, {{ rows }}>({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, step * {{ segments }} + {{ s }}, lane), {% endfor %}),
 $ endfor
   );
 }
@@ -71,7 +71,7 @@ $ endfor
 $ endif
     workgroupBarrier();
 
-    var sums = Sums();
+    var sums = array<f32, {{ count }}>();
     var number = team;
     var step = 0;
     while (number < {{ sets }}) {
@@ -87,7 +87,7 @@ $ endfor
       }
       if (step == 0) {
         keep(sums, finished, lane, part == 0);
-        sums = Sums();
+        sums = array<f32, {{ count }}>();
       }
     }
 $ if eps
