@@ -79,7 +79,7 @@ except rushlight.Error as error:
         ("sys.modules['wgpudawn._lib'] = None", "failed to start"),
         ("import wgpudawn.backends.dawn as d; d.GPU._enumerate_all_adapters = refuse", "not today"),
         ("import wgpudawn.backends.dawn as d; d.GPU._enumerate_all_adapters = lambda _: []", "no WebGPU"),
-        ("import wgpudawn.backends.dawn as d; d.GPUAdapter.request_device_sync = refuse", "not today"),
+        ("import wgpudawn.backends.dawn.extras as extras; extras.request_device_sync = refuse", "not today"),
     ],
     ids=["absent", "import", "start", "no GPU", "open"],
 )

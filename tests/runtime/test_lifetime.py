@@ -89,7 +89,7 @@ def test_a_device_that_fails_to_open_says_so_at_the_first_load(device, monkeypat
         raise RuntimeError("Not enough memory left")
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(device._gpu.adapter.handle), "request_device_sync", refuse)
+        patch.setattr(type(device._gpu.adapter.library), "request_device", refuse)
         late = rushlight.Device(library=device._gpu.adapter.library.name)
         with pytest.raises(rushlight.Error, match="out of GPU memory"):
             rushlight.load(LAYER, device=late)

@@ -108,7 +108,8 @@ class Gpu:
         }
         offered = self.adapter.handle
         features = [name for name, used in wanted.items() if used and name in offered.features]
-        handle = offered.request_device_sync(
+        handle = self.adapter.library.request_device(
+            offered,
             required_features=[*features, *self.adapter.library.needed_features],
             required_limits={
                 name: value

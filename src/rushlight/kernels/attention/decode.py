@@ -23,7 +23,7 @@ from rushlight.kernels.task import Declined, Launch, Route, Stored, at_most, scr
 NAME = "attention_decode"
 _KEYS_AT_ONCE = 4
 _MOST_SPLITS = 64
-_MOST_TEAMS = 128
+_MOST_TEAMS = 64
 
 
 @dataclass(frozen=True)

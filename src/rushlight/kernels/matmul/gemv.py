@@ -19,7 +19,7 @@ from rushlight.quant import BLOCK
 _TOKENS_AT_ONCE = 4
 _TEAM_SIZES = (32, 16)
 _MOST_TEAMS = 32
-_SHORT_ROW = 4096
+_SHORT_ROW = 8192
 # Threads that stage a block of x together, eight elements to each.
 _BLOCK_LANES = 4
 

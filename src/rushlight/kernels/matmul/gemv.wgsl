@@ -10,10 +10,9 @@ $ set parts = lanes // shuffled
 $ set stride = parts + 1 - parts % 2
 $ set columns = sets * rows // halves
 $ set count = rows * tokens
+$ set stores_at_once = tokens == parts == passes == 1 and rows <= lanes
 alias Step = array<Rows, {{ segments }}>;
 
-// {{ parts }} part(s) of each sum. After the rows of weights comes a row for the squares of x.
-var<workgroup> partials: array<f32, {{ (sets * rows + 1) * tokens * stride }}>;
 $ if eps
 var<workgroup> squared: array<f32, {{ tokens * teams * parts }}>;
 $ endif
@@ -27,6 +26,23 @@ $ for s in range(segments)
 $ endfor
   );
 }
+
+fn norm_of(square: f32) -> f32 { return {{ "float_rsqrt(square / %d.0 + %s)" % (k, eps) if eps else "1.0" }}; }
+
+$ if stores_at_once
+// A team is one subgroup, and meets all of K in one pass, so its sums are whole.
+fn finish(given: Sums, column: i32, lane: i32, scale: f32) {
+  var sums = given;
+{{ shuffle_sums("sums", rows, lanes) }}
+  var y = sums[0] * scale;
+$ if halves == 2
+  y = gate(y) * subgroupShuffleXor(y, 1u);
+$ endif
+  if (lane < {{ rows }} && lane % {{ halves }} == 0) { store(0, 0, column + lane / {{ halves }}, y); }
+}
+$ else
+// {{ parts }} part(s) of each sum. After the rows of weights comes a row for the squares of x.
+var<workgroup> partials: array<f32, {{ (sets * rows + 1) * tokens * stride }}>;
 
 // Adds a team's sums for its set of rows to `partials`.
 $ set spread = [count, shuffled] | min
@@ -45,6 +61,7 @@ fn total(row: i32, token: i32) -> f32 {
   let first = (row * {{ tokens }} + token) * {{ stride }};
   return partials[first]{% for i in range(1, parts) %} + partials[first + {{ i }}]{% endfor %};
 }
+$ endif
 
 fn run(group: i32, thread: i32) {
   let lane = i32(u32(thread) % {{ lanes }});
@@ -72,6 +89,9 @@ $ endif
     workgroupBarrier();
 
     var sums = array<f32, {{ count }}>();
+$ if stores_at_once
+    let scale = norm_of(0.0{% for team in range(teams if eps else 0) %} + squared[{{ team }}]{% endfor %});
+$ endif
     var number = team;
     var step = 0;
     while (number < {{ sets }}) {
@@ -86,10 +106,17 @@ $ endfor
         ahead = fetch_step(first_column, select(team, number, next_part == part), next_part * {{ steps }} + step, lane);
       }
       if (step == 0) {
+$ if stores_at_once
+        finish(sums, first_column + finished * {{ rows // halves }}, lane, scale);
+$ else
         keep(sums, finished, lane, part == 0);
+$ endif
         sums = array<f32, {{ count }}>();
       }
     }
+$ if stores_at_once
+  }
+$ else
 $ if eps
     // The last threads, since theirs is the team with the least work.
     for (var i = {{ threads - 1 }} - thread; part == {{ passes - 1 }} && i < {{ tokens * parts }}; i += {{ threads }}) {
@@ -104,11 +131,12 @@ $ endif
   for (var i = thread; i < {{ tokens * columns }}; i += {{ threads }}) {
     let token = i / {{ columns }};
     let row = i % {{ columns }} * {{ halves }};
-    let scale = {{ "float_rsqrt(total(%d, token) / %d.0 + %s)" % (sets * rows, k, eps) if eps else "1.0" }};
+    let scale = norm_of({{ "total(%d, token)" % (sets * rows) if eps else "0.0" }});
     var y = total(row, token) * scale;
 $ if halves == 2
     y = gate(y) * total(row + 1, token) * scale;
 $ endif
     store(0, first_token + token, first_column + i % {{ columns }}, y);
   }
+$ endif
 }

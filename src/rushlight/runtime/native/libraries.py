@@ -56,6 +56,13 @@ class Library:
         """Shaders are written as browsers want them. `wgpu` has subgroups, but refuses these directives."""
         return _SUBGROUP_DIRECTIVES.sub("", source) if self.name == "wgpu" else source
 
+    def request_device(self, adapter: Any, **requirements: Any) -> Any:
+        if self.name != "dawn":
+            return adapter.request_device_sync(**requirements)
+        # As on `wgpu`, workgroup memory is not cleared, since every kernel writes before it reads.
+        toggles = ["disable_workgroup_init"]
+        return self.part("extras").request_device_sync(adapter, enable_toggles=toggles, **requirements)
+
     def matrix_shape(self, adapter: Any) -> MatrixShape:
         """The best way in which a subgroup multiplies f16 matrices into f32, or zeros."""
         if not {MATRIX_FEATURE, "shader-f16"} <= set(adapter.features):
