@@ -1,6 +1,7 @@
 """Rushlight against ONNX Runtime's WebGPU provider, on BERT-base and ResNet-50.
 
 python -m benchmarks.encoders
+python -m benchmarks.encoders --models conv-stack --batches 1
 """
 
 import argparse
@@ -45,7 +46,7 @@ def sample(program: rushlight.Program, inputs: list[np.ndarray], seconds: float)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["bert-base", "resnet-50"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--libraries", nargs="*", default=["wgpu", "dawn"])

@@ -1,4 +1,4 @@
-"""BERT-base and ResNet-50 with seeded random weights, as modules that take and return one tensor."""
+"""BERT-base, ResNet-50 and a stack of convolutions with random weights, each from one tensor to one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,8 +64,25 @@ def resnet_50(batch: int = 1, *, tiny: bool = False) -> Workload:
         return _workload(model, torch.randn(batch, 3, side, side))
 
 
+def conv_stack(batch: int = 1, *, tiny: bool = False) -> Workload:
+    """3 x 3 convolutions of 256 channels on images that double from 32 x 32 to 512 x 512, then a mean."""
+    channels, side = (8, 2) if tiny else (256, 32)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        layers: list[nn.Module] = []
+        for number in range(5):
+            layers += [nn.Upsample(scale_factor=2)] if number else []
+            layers += [nn.Conv2d(channels, channels, 3, padding=1), nn.ReLU()]
+        model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(8))
+        return Workload(model.eval().requires_grad_(False), (torch.randn(batch, channels, side, side),))
+
+
 def _workload(model: nn.Module, example: torch.Tensor) -> Workload:
     return Workload(_FirstOutput(model).eval().requires_grad_(False), (example,))
 
 
-MODELS: dict[str, Callable[..., Workload]] = {"bert-base": bert_base, "resnet-50": resnet_50}
+MODELS: dict[str, Callable[..., Workload]] = {
+    "bert-base": bert_base,
+    "resnet-50": resnet_50,
+    "conv-stack": conv_stack,
+}

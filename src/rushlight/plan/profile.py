@@ -81,7 +81,5 @@ class Profile:
 
 BASELINE = Profile()
 FAST = Profile("fast", invocations=256, f16=True, subgroups=True)
-INTEGER = replace(
-    FAST, name="integer", storage_buffers=10, workgroup_bytes=32 << 10, invocations=1024, integer_dots=True
-)
+INTEGER = replace(FAST, name="integer", storage_buffers=10, workgroup_bytes=32 << 10, integer_dots=True)
 SOFTWARE = Profile("software", software=True)

@@ -75,7 +75,6 @@ function requirements(profile) {
     maxStorageBufferBindingSize: profile.binding_bytes,
     maxComputeWorkgroupStorageSize: profile.workgroup_bytes,
     maxComputeInvocationsPerWorkgroup: profile.invocations,
-    maxComputeWorkgroupSizeX: profile.invocations,
     maxComputeWorkgroupsPerDimension: profile.grid,
   };
   return { requiredFeatures, requiredLimits };
