@@ -6,8 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import rushlight
+from rushlight.checkpoints.lora import Lora, factor_names
+from rushlight.checkpoints.repository import Repository
 from tests.models.test_multimodal import PIXTRAL
 from tests.support.checkpoints import CONFIG, VOCABULARY, as_loaded, write_checkpoint, write_json
 from tests.support.cli import cli
@@ -125,6 +128,15 @@ def test_an_adapter_that_cannot_be_applied_is_refused(rounded, change, model, me
 def test_a_folder_without_an_adapter_is_named(model, device):
     with pytest.raises(rushlight.Error, match=r"no adapter_config\.json"):
         logits(model, device, lora=model)
+
+
+def test_a_pattern_names_a_multimodal_models_module_as_peft_does(tmp_path):
+    module, ones = "model.language_model.layers.0.mlp.up_proj", np.ones((2, 2), np.float32)
+    factors = dict.fromkeys(factor_names(f"base_model.model.{module}"), ones)
+    safetensors.numpy.save_file(factors, tmp_path / "adapter_model.safetensors")
+    write_json(tmp_path / "adapter_config.json", {"r": 2, "lora_alpha": 2, "alpha_pattern": {module: 6}})
+    low_rank = Lora(Repository(str(tmp_path))).low_rank("model.layers.0.mlp.up_proj", (2, 2), set())
+    np.testing.assert_array_equal(low_rank.up, 3 * ones)
 
 
 @pytest.mark.heavy

@@ -55,8 +55,12 @@ class Lora:
             raise repository.lacks(f"it has no {_WEIGHTS}", "save the adapter as safetensors")
         self._shards = Shards([path])
         self.fingerprint = ascii((values, self._shards.stamps))
-        for name in self._shards.names:
-            self._shards.rename(name, text_name(name.removeprefix(_PREFIX).replace(".base_layer.", ".")))
+        self._saved_modules: dict[str, str] = {}
+        """Each tensor's module as the config knows it, which in a multimodal model is by a longer name."""
+        for stored in self._shards.names:
+            saved = stored.removeprefix(_PREFIX).replace(".base_layer.", ".")
+            self._shards.rename(stored, text_name(saved))
+            self._saved_modules[text_name(saved)] = saved.rpartition(".")[0].removesuffix(".lora_A")
         self._shards.hide(*(name for name in self._shards.names if re.fullmatch(ENCODER_TENSORS, name)))
 
     def replacement(self, name: str, shape: Shape, used: set[str]) -> Array | None:
@@ -68,7 +72,7 @@ class Lora:
         (down, up), bias = factor_names(module), f"{module}.lora_B.bias"
         if down not in self._shards:
             return None
-        rank, scaling = self._rank_and_scaling(module)
+        rank, scaling = self._rank_and_scaling(self._saved_modules[down])
         return LowRank(
             self._read(down, (rank, shape[1]), used),
             self._read(up, (shape[0], rank), used) * scaling,
@@ -79,7 +83,7 @@ class Lora:
         """PEFT keeps an embedding's factors transposed."""
         if (up := f"{module}.lora_embedding_A") not in self._shards:
             return None
-        rank, scaling = self._rank_and_scaling(module)
+        rank, scaling = self._rank_and_scaling(self._saved_modules[up])
         down = self._read(f"{module}.lora_embedding_B", (shape[1], rank), used)
         return LowRank(down.T, self._read(up, (rank, shape[0]), used).T * scaling, None)
 
