@@ -55,6 +55,7 @@ def logits(model, device, **options):
             },
         ),
         ({}, {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["lm_head", "norm"]}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"]}),
         pytest.param(
             {
                 "model_type": "granitemoehybrid",
@@ -66,7 +67,7 @@ def logits(model, device, **options):
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["patterns and biases", "embedding and whole modules", "a fused projection"],
+    ids=["patterns and biases", "embedding and whole modules", "a copied embedding", "a fused projection"],
 )
 def test_an_adapter_gives_pefts_logits(config, options, tmp_path, device):
     base = write_checkpoint(tmp_path / "base", **config)

@@ -67,6 +67,12 @@ class Lora:
         """A tensor that the adapter holds whole, as it does for `modules_to_save` and trained biases."""
         return self._read(name, shape, used) if name in self._shards else None
 
+    def is_copy(self, name: str) -> bool:
+        """Whether a tensor is of a module in `modules_to_save`, which PEFT trains apart from the original."""
+        copied = self._config.get("modules_to_save")
+        module = self._saved_modules.get(name, "")
+        return isinstance(copied, list) and any(module.endswith(str(ending)) for ending in copied)
+
     def low_rank(self, module: str, shape: Shape, used: set[str]) -> LowRank | None:
         """For a linear layer's weight."""
         (down, up), bias = factor_names(module), f"{module}.lora_B.bias"

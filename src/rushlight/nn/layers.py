@@ -44,8 +44,8 @@ def linears(w: Weights, x: Value, sizes: Sequence[int], *, bias: bool = False) -
 def lm_head(w: Weights, x: Value, vocab_size: int, tied_to: Weights | None) -> Value:
     """As in Transformers, a head that was saved with values of its own outranks a tie to the embedding."""
     shape = vocab_size, _width(x)
-    holder = w if tied_to is None or "weight" in w else tied_to
-    weight = w.replacement("weight", shape) or holder.matrix("weight", *shape)
+    matrix = w.matrix if tied_to is None or "weight" in w else tied_to.tied_matrix
+    weight = w.replacement("weight", shape) or matrix("weight", *shape)
     return _project(w, x, weight, [vocab_size], bias=False)[0]
 
 

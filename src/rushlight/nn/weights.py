@@ -43,13 +43,14 @@ class Weights:
 
     def matrix(self, name: str, *shape: int) -> Value:
         """A tensor that may be quantised along its last axis, as a matrix with those rows."""
-        form = self._form(name, shape, is_matrix=True)
-        planes = [
-            ir.Constant(part.key, part.shape, part.dtype, PartReader(self._tensors.read, part))()
-            for part in parts_of(self._path(name), shape, form)
-        ]
-        stored = planes[0] if isinstance(form, DType) else ir.dequantize_planes(form, planes)
+        stored = self._stored_matrix(name, shape)
         return self.replacement(name, shape) or stored
+
+    def tied_matrix(self, name: str, *shape: int) -> Value:
+        """The matrix for a module that is tied to this one. A tie does not follow an adapter's copy."""
+        if self._lora and self._lora.is_copy(self._path(name)):
+            return self._stored_matrix(name, shape)
+        return self.matrix(name, *shape)
 
     def replacement(self, name: str, shape: Shape) -> Value | None:
         """The tensor as an adapter has it, if it has it whole."""
@@ -67,6 +68,14 @@ class Weights:
         self._tensors.require_all_used(self.forms)
         if self._lora:
             self._lora.require_all_used(self._adapted)
+
+    def _stored_matrix(self, name: str, shape: Shape) -> Value:
+        form = self._form(name, shape, is_matrix=True)
+        planes = [
+            ir.Constant(part.key, part.shape, part.dtype, PartReader(self._tensors.read, part))()
+            for part in parts_of(self._path(name), shape, form)
+        ]
+        return planes[0] if isinstance(form, DType) else ir.dequantize_planes(form, planes)
 
     def _form(self, name: str, shape: Shape, *, is_matrix: bool) -> Form:
         path = self._path(name)
