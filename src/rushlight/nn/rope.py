@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -13,10 +14,17 @@ from rushlight import ir
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import FormatError, InputError, UnsupportedError
-from rushlight.nn.batch import Batch
 
 # A note on training, and how channels are shared among an image's axes, which for text all count alike.
 _WITHOUT_EFFECT = ("finetuned", "mrope_section", "mrope_interleaved")
+
+
+class Positioned(Protocol):
+    """Tokens with their places, as a `Batch` and `Texts` both hold them."""
+
+    positions: ir.Value
+    context: int
+    """Every position is below it."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +38,8 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None
     """For a context beyond that. The context decides, not the text, so that cached keys stay valid."""
 
-    def tables(self, batch: Batch) -> tuple[ir.Value, ir.Value]:
-        """The cosines and sines `[T, channels]` of the step's tokens."""
+    def tables(self, batch: Positioned) -> tuple[ir.Value, ir.Value]:
+        """The cosines and sines `[T, channels]` of these positions."""
         is_long = batch.context > (self.longest_context or math.inf)
         if (frequencies := self.long_frequencies if is_long else self.frequencies) is None:
             raise InputError(
@@ -40,9 +48,8 @@ class Rope:
 
         def read() -> Array:
             angles = np.outer(np.arange(batch.context), frequencies)  # In f64, which far positions need.
-            return np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32) * np.float32(
-                self.amplitude
-            )
+            waves = np.stack([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+            return waves * np.float32(self.amplitude)
 
         key = f"rotary tables {hashlib.sha256(repr(self).encode()).hexdigest()}"
         table = ir.Constant(key, (batch.context, 2, len(self.frequencies)), DType.F32, read)()

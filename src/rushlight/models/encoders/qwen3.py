@@ -37,7 +37,7 @@ class Qwen3Encoder(Encoder):
         model = self.model
         assert model.rope is not None
         q, k, v = (texts.by_text(y, *y.shape[1:]) for y in model.project(w, x, bias=model.attention_bias))
-        cos, sin = model.rope.tables(texts)  # type: ignore[arg-type]
+        cos, sin = model.rope.tables(texts)
         q, k = (
             ir.rope(model.norm(w[name], y), cos, sin, interleaved=False)
             for name, y in (("q_norm", q), ("k_norm", k))
