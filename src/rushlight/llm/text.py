@@ -54,24 +54,3 @@ class StopStrings:
         safe = len(text) if final else next(unsure, len(text))
         self._held = text[safe:]
         return text[:safe]
-
-
-class TextStream:
-    """A generation's text, in pieces that never change once they are given."""
-
-    def __init__(self, decode: Decode, preceding: Sequence[int], stops: Sequence[str]) -> None:
-        """`preceding` is the prompt that the text continues. A chat's reply has none."""
-        self._detokenizer = Detokenizer(decode, preceding)
-        self._stops = StopStrings(stops)
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has ended it."""
-        return self._stops.found
-
-    def push(self, token: int) -> str:
-        return self._stops.push(self._detokenizer.push(token))
-
-    def finish(self) -> str:
-        """What was held back. Call it once, when no token is to come."""
-        return "" if self.stopped else self._stops.push(self._detokenizer.rest(), final=True)
