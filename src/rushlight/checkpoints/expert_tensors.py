@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -34,9 +34,8 @@ def present_experts(shards: Shards) -> None:
         elif name.endswith(".experts.gate_up_proj_bias"):
             _present_interleaved(shards, name.rpartition(".")[0])
     for name, found in apart.items():
-        _stack(
-            shards, name, [found.get(number, f"expert {number} of {name}") for number in range(len(found))]
-        )
+        sources = [found.get(number, f"expert {number} of {name}") for number in range(len(found))]
+        _stack(shards, name, sources)
     for name in shards.names:
         if name.endswith(".experts.gate_up_proj"):
             _present_fused(shards, name.rpartition(".")[0])
@@ -47,7 +46,7 @@ def _stack(shards: Shards, name: str, sources: Sequence[str]) -> None:
     shape = _shape(shards, sources[0], rank=2)
     for source in sources:
         shards.check(source, shape)
-    read = partial(_read_rows, lambda expert, rows: shards.read(sources[expert], rows), shape[0])
+    read = partial(read_across_experts, lambda expert, rows: shards.read(sources[expert], rows), shape[0])
     shards.derive(name, Derived((len(sources), *shape), read), sources)
 
 
@@ -60,7 +59,8 @@ def _present_fused(shards: Shards, module: str) -> None:
             shards.rename(name, f"{name}.weight")
         else:
             shape, read = _transposed(shards, name)
-            shards.derive(f"{name}.weight", Derived(shape, partial(_read_rows, read, shape[1])), [name])
+            weight = Derived(shape, partial(read_across_experts, read, shape[1]))
+            shards.derive(f"{name}.weight", weight, [name])
 
 
 def _present_interleaved(shards: Shards, module: str) -> None:
@@ -74,7 +74,7 @@ def _present_interleaved(shards: Shards, module: str) -> None:
         for first, projection in enumerate(projections):
             own = partial(_every_nth, read, first, count)
             shape, weight_format = (experts, rows // count, columns), mxfp4.FORMAT if is_packed else None
-            weight = Derived(shape, partial(_read_rows, own, shape[1]), weight_format)
+            weight = Derived(shape, partial(read_across_experts, own, shape[1]), weight_format)
             bias = Derived(shape[:2], partial(_read_bias, shards, f"{name}_bias", first, count))
             shards.derive(f"{module}.{projection}.weight", weight, sources)
             shards.derive(f"{module}.{projection}.bias", bias, [f"{name}_bias"])
@@ -117,15 +117,13 @@ def _read_bias(shards: Shards, name: str, first: int, count: int, rows: slice) -
     return shards.read(name, rows)[:, first::count]
 
 
-def _read_rows(read: ReadExpert, rows_each: int, rows: slice) -> Array:
+def read_across_experts(read: ReadExpert, rows_each: int, rows: slice) -> Array:
     """Rows of all the experts' matrices, end to end."""
-
-    def pieces() -> Iterator[Array]:
-        for expert in range(rows.start // rows_each, -(-rows.stop // rows_each)):
-            start = expert * rows_each
-            yield read(expert, slice(max(rows.start - start, 0), min(rows.stop - start, rows_each)))
-
-    return np.concatenate(list(pieces()))
+    pieces = []
+    for expert in range(rows.start // rows_each, -(-rows.stop // rows_each)):
+        start = expert * rows_each
+        pieces.append(read(expert, slice(max(rows.start - start, 0), min(rows.stop - start, rows_each))))
+    return np.concatenate(pieces)
 
 
 def _shape(shards: Shards, name: str, *, rank: int) -> Shape:

@@ -126,14 +126,14 @@ def floats(tensor: GgufTensor) -> Array:
 
 def _repacked(tensor: GgufTensor, stored: Stored, part: Part) -> Array:
     weight_format = GGUF_FORMATS[tensor.type]
-    repack = next(plane.repack for plane in weight_format.planes if plane.name == part.role)
     data = tensor.data.reshape(math.prod(tensor.shape[:-1]), -1)
     order = stored.order(len(data)) if stored.order else None
     plane = np.empty(part.shape, part.dtype.numpy)
 
     def fill(rows: slice) -> None:
-        assert repack is not None and weight_format.record is not None
-        items = repack(data[rows if order is None else order[rows]].reshape(-1).view(weight_format.record))
+        assert weight_format.record is not None
+        records = data[rows if order is None else order[rows]].reshape(-1).view(weight_format.record)
+        items = weight_format.repack(part.role, records)
         plane[rows.start - part.start : rows.stop - part.start].reshape(items.shape)[...] = items
 
     ranges = row_ranges(part, _BYTES_AT_ONCE // data.shape[1])

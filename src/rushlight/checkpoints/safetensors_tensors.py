@@ -116,13 +116,12 @@ class SafetensorsTensors(Tensors):
         return values
 
     def _repacked(self, weight_format: WeightFormat, part: Part) -> Array:
-        repack = next(plane.repack for plane in weight_format.planes if plane.name == part.role)
-        assert repack is not None
+        def repack(rows: slice) -> Array:
+            return weight_format.repack(part.role, self._shards.read(part.tensor, rows))
+
+        ranges = row_ranges(part, _ELEMENTS_AT_ONCE // self._shards.shape(part.tensor)[-1])
         with Workers(THREADS, "repack") as pool:
-            ranges = row_ranges(part, _ELEMENTS_AT_ONCE // self._shards.shape(part.tensor)[-1])
-            return np.concatenate(
-                list(pool.map(lambda rows: repack(self._shards.read(part.tensor, rows)), ranges))
-            )
+            return np.concatenate(list(pool.map(repack, ranges)))
 
     def _quantized_arrays(self, survey: Callable[[], Mapping[str, Form]]) -> Iterator[tuple[str, Array]]:
         def fill(part: Part, codes: Array, scales: Array, rows: slice) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from rushlight import ir, nn
+from rushlight.checkpoints.expert_tensors import read_across_experts
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.safetensors_tensors import SafetensorsTensors
 from rushlight.checkpoints.shards import Derived
@@ -82,16 +85,10 @@ class TracedTensors(SafetensorsTensors):
         self._originals[name] = array = array.swapaxes(-1, -2) if is_transposed else array
         height, width = array.shape[-2:]
 
-        def read(rows: slice) -> Array:
-            first, stop = rows.start // height, -(-rows.stop // height)
-            whole = self._originals[name].reshape(-1, height, width)
-            pieces = [
-                whole[number, max(rows.start - number * height, 0) : rows.stop - number * height]
-                for number in range(first, stop)
-            ]
-            return np.concatenate(pieces, dtype=np.float32)
+        def read(expert: int, rows: slice) -> Array:
+            return np.asarray(self._originals[name].reshape(-1, height, width)[expert, rows], np.float32)
 
-        self._shards.derive(name, Derived(array.shape, read), [])
+        self._shards.derive(name, Derived(array.shape, partial(read_across_experts, read, height)), [])
         return self.weights[module]
 
 

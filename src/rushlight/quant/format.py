@@ -78,12 +78,16 @@ class WeightFormat:
         """How many weights share a record. A row must be a whole number of records."""
         return BLOCK * max(plane.blocks for plane in self.planes)
 
+    def repack(self, name: str, records: Array) -> Array:
+        """The elements of the plane of that name, from an array of a file's records."""
+        [repack] = (plane.repack for plane in self.planes if plane.name == name)
+        assert repack is not None
+        return repack(records)
+
     def dequantize(self, *planes: Array) -> Array:
         """The f32 matrix that these planes hold."""
-        items = (
-            np.asarray(array, np.float32 if plane.dtype.is_float else plane.dtype.numpy).reshape(
-                -1, plane.count
-            )
-            for plane, array in zip(self.planes, planes, strict=True)
-        )
+        items = []
+        for plane, array in zip(self.planes, planes, strict=True):
+            dtype = np.float32 if plane.dtype.is_float else plane.dtype.numpy
+            items.append(np.asarray(array, dtype).reshape(-1, plane.count))
         return self.decode(*items).astype(np.float32, copy=False).reshape(len(planes[0]), -1)
