@@ -97,10 +97,8 @@ def _xlm_roberta(backend: Tokenizer, settings: Settings) -> None:
     backend.normalizer = normalizers.Precompiled(base64.b64decode(tables[0])) if tables else None
     scheme = "always" if settings.flag("add_prefix_space", True) else "never"
     words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.Sequence(words),
-        decoders.Metaspace(prepend_scheme=scheme),
-    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(words)
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
 
 
 def _bert_tokens(backend: Tokenizer, settings: Settings) -> None:

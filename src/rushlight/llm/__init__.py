@@ -1,3 +1,3 @@
-"""Text generation: tokens, sampling, chat and the server."""
+"""Text generation: scheduling, sampling, grammars, tool calls and text."""
 
 from rushlight.llm.model import LLM

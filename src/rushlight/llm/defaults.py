@@ -83,10 +83,8 @@ class Defaults:
         given = {name: value for name, value in options.items() if value is not None}
         chosen: dict[str, Any] = {"temperature": 1.0, **self.options, **given}
         max_tokens, stop = chosen.pop("max_tokens", None), chosen.pop("stop", ())
-        logprobs, answer = (
-            chosen.pop("logprobs", None),
-            read_format({n: chosen.pop(n, None) for n in FORMATS}),
-        )
+        logprobs = chosen.pop("logprobs", None)
+        answer = read_format({name: chosen.pop(name, None) for name in FORMATS})
         bias = read_logit_bias(chosen.pop("logit_bias", {}))
         sampling = Sampling(logit_bias=bias, suppressed=self.suppressed, **chosen)
         # To ask for a cut is to ask for sampling, even of a model that is greedy by default.

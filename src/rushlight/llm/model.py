@@ -165,11 +165,8 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """What `chat` or `generate` gives for each, in order. All are checked, and then run together."""
-        if (
-            isinstance(requests, str | bytes | Mapping)
-            or not isinstance(requests, Iterable)
-            or _is_chat(requests)
-        ):
+        is_one = isinstance(requests, str | bytes | Mapping) or _is_chat(requests)
+        if is_one or not isinstance(requests, Iterable):
             raise InputError(
                 "batch takes a list of prompts or of conversations; for one, use generate or chat"
             )

@@ -52,15 +52,11 @@ def kept_decoder(tensors: Tensors, settings: str, architecture: str, make: Calla
     if file := open_companion(entry, settings, fingerprint):
         return _read(file, tensors)
     decoder = make()
-    kept = _Kept(
-        decoder.plan, decoder.layout, decoder.inputs, {key: _parts(r) for key, r in decoder.weights.items()}
-    )
-    own_bytes = sum(
-        buffer.size for buffer in kept.plan.buffers if buffer.key and not kept.weights[buffer.key]
-    )
-    if (
-        own_bytes <= _MOST_BYTES and code_digest() == code
-    ):  # The compiler was imported after the first digest.
+    parts = {key: _parts(read) for key, read in decoder.weights.items()}
+    kept = _Kept(decoder.plan, decoder.layout, decoder.inputs, parts)
+    own_bytes = sum(buffer.size for buffer in kept.plan.buffers if buffer.key and not parts[buffer.key])
+    # The compiler was imported after the first digest, and its files may have changed in between.
+    if own_bytes <= _MOST_BYTES and code_digest() == code:
         keep_companion(entry, settings, fingerprint, _arrays(kept, decoder))
     return decoder
 
@@ -84,6 +80,5 @@ def _read(file: CacheFile, tensors: Tensors) -> Decoder:
         return Encoded([PartReader(tensors.read, part) for part in found.parts], found.storage)
 
     kept = from_json(_Kept, file.read("decoder").tobytes())
-    return Decoder(
-        kept.plan, {key: reader(key, found) for key, found in kept.weights.items()}, kept.layout, kept.inputs
-    )
+    weights = {key: reader(key, found) for key, found in kept.weights.items()}
+    return Decoder(kept.plan, weights, kept.layout, kept.inputs)

@@ -70,9 +70,8 @@ def _scores(logits: Value, inputs: dict[str, Value]) -> Value:
     history, penalty = of_lane("history", ids), setting("repetition_penalty")
     scores = ir.where(history > 0, ir.where(logits < 0, logits * penalty, logits / penalty), logits)
     times = ir.cast(ir.apply("shift_right", history, 1), DType.F32)
-    scores -= times * setting("frequency_penalty") + ir.apply("minimum", times, 1) * setting(
-        "presence_penalty"
-    )
+    is_present = ir.apply("minimum", times, 1)
+    scores -= times * setting("frequency_penalty") + is_present * setting("presence_penalty")
     word = of_lane("forbidden", ir.apply("shift_right", ids, 5))
     is_forbidden = (ir.apply("shift_right", word, ids & 31) & 1) > 0
     return ir.where(is_forbidden, -math.inf, scores + of_lane("bias", ids))

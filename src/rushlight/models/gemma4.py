@@ -79,9 +79,8 @@ class Gemma4(Gemma3):
         self.layers = [self._read_layer(config, number) for number in range(layers)]
         if any(x.head_dim != self.layers[x.source].head_dim for x in self.layers if x.source is not None):
             raise FormatError("layers that share keys and values must have the same head_dim")
-        for number in range(
-            self.first_shared, layers
-        ):  # Published files hold these, though nothing reads them.
+        # Published files hold these layers' weights for keys and values, though nothing reads them.
+        for number in range(self.first_shared, layers):
             self.ignored_tensors += rf"|(model\.layers|blk)\.{number}\.(self_attn\.|attn_)[kv][._].*"
         self.per_layer_size = config.count("hidden_size_per_layer_input", 0, least=0)
         if self.per_layer_size:

@@ -56,9 +56,8 @@ class GgufSettings(Settings):
         value = [entry for entry in value if entry != 0] if isinstance(value, list) else value
         if isinstance(value, list) and any(entry != value[0] for entry in value):
             raise UnsupportedError(f"{name} differs between layers, which is not implemented for this family")
-        return Settings({name: value[0] if isinstance(value, list) and value else value}, self.file).count(
-            name
-        )
+        first = value[0] if isinstance(value, list) and value else value
+        return Settings({name: first}, self.file).count(name)
 
     def layer_counts(self, name: str, default: int | None = None) -> list[int]:
         value, layers = self.get(name, default), self.count("block_count", most=MOST_TENSORS)
@@ -93,11 +92,11 @@ class GgufSettings(Settings):
         }
 
     def experts_config(self) -> dict[str, Any]:
+        width = self.get("expert_feed_forward_length") or self.get("feed_forward_length")
         return {
             "num_local_experts": self.count("expert_count"),
             "num_experts_per_tok": self.count("expert_used_count"),
-            "moe_intermediate_size": self.get("expert_feed_forward_length")
-            or self.get("feed_forward_length"),
+            "moe_intermediate_size": width,
         }
 
     def windows_config(self) -> dict[str, Any]:
@@ -116,10 +115,8 @@ class GgufSettings(Settings):
         }
 
     def _sizes_by_layer(self, heads: int) -> dict[str, Any]:
-        widths, key_heads = (
-            self.layer_counts("feed_forward_length"),
-            self.layer_counts("attention.head_count_kv", heads),
-        )
+        widths = self.layer_counts("feed_forward_length")
+        key_heads = self.layer_counts("attention.head_count_kv", heads)
         layers = {
             str(number): {"intermediate_size": width, "num_key_value_heads": key_heads[number]}
             for number, width in enumerate(widths)

@@ -56,14 +56,12 @@ class GptOss(Llama):
     def mlp(self, layer: nn.Weights, x: Value) -> Value:
         routing = nn.route(nn.router(layer["mlp.router"], x, self.experts, bias=True), self.top_k)
         w, rows = layer["mlp.experts"], routing.dispatch(x)
-        gate, up = (
-            ir.apply(
-                "minimum",
-                nn.expert_linear(w[name], rows, routing, self.intermediate_size, bias=True),
-                self.limit,
-            )
-            for name in ("gate_proj", "up_proj")
-        )
+
+        def capped(name: str) -> Value:
+            y = nn.expert_linear(w[name], rows, routing, self.intermediate_size, bias=True)
+            return ir.apply("minimum", y, self.limit)
+
+        gate, up = capped("gate_proj"), capped("up_proj")
         hidden = gate * ir.apply("sigmoid", gate * self.alpha) * (ir.apply("maximum", up, -self.limit) + 1)
         return routing.combine(nn.expert_linear(w["down_proj"], hidden, routing, self.hidden_size, bias=True))
 

@@ -102,11 +102,10 @@ class Lfm2(Llama):
     @classmethod
     def config_from_gguf(cls, gguf: GgufSettings) -> dict[str, Any]:
         config, key_heads = gguf.decoder_config(), gguf.get("attention.head_count_kv")
+        types = [_FULL if count else _CONV for count in key_heads] if isinstance(key_heads, list) else None
         return config | {
             "model_type": cls.model_types[0],
-            "layer_types": [_FULL if n else _CONV for n in key_heads]
-            if isinstance(key_heads, list)
-            else None,
+            "layer_types": types,
             "norm_eps": config["rms_norm_eps"],
             "conv_L_cache": gguf.count("shortconv.l_cache"),
             "block_auto_adjust_ff_dim": False,

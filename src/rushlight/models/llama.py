@@ -112,9 +112,8 @@ class Llama(Family):
 
     def project(self, w: nn.Weights, x: Value, *, bias: bool) -> list[Value]:
         """q, k and v, each `[T, heads, head_dim]`."""
-        counts = {"q_proj": self.num_attention_heads} | dict.fromkeys(
-            ("k_proj", "v_proj"), self.num_key_value_heads
-        )
+        key_heads = self.num_key_value_heads
+        counts = {"q_proj": self.num_attention_heads, "k_proj": key_heads, "v_proj": key_heads}
         return [
             nn.heads(nn.linear(w[name], x, count * self.head_dim, bias=bias), self.head_dim)
             for name, count in counts.items()

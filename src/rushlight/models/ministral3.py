@@ -46,9 +46,8 @@ class Ministral3(Mistral):
         q, k, v = self.project(w, x, bias=False)
         if self.beta and batch.context > self.original:
             growth = 1 + self.beta * np.log1p(np.arange(batch.context) // self.original, dtype=np.float32)
-            q = q * ir.reshape(
-                ir.take(ir.constant(growth), batch.positions, checked=False), (batch.size, 1, 1)
-            )
+            factors = ir.take(ir.constant(growth), batch.positions, checked=False)
+            q = q * ir.reshape(factors, (batch.size, 1, 1))
         mixed = nn.attention(batch, w.name, q, k, v, rope=self.rope, window=self.windows[number])
         return nn.linear(w["o_proj"], mixed, self.hidden_size)
 

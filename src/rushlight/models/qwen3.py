@@ -18,7 +18,7 @@ class Qwen3(Qwen2):
 
     def attention(self, w: nn.Weights, x: Value, batch: nn.Batch, number: int) -> Value:
         q, k, v = self.project(w, x, bias=self.attention_bias)
-        q_gain, k_gain = (w[name].array("weight", self.head_dim) for name in ("q_norm", "k_norm"))
+        q_gain, k_gain = (nn.gain(w[name], self.head_dim) for name in ("q_norm", "k_norm"))
         qk_norm = q_gain, k_gain, self.rms_norm_eps
         mixed = nn.attention(
             batch, w.name, q, k, v, rope=self.rope, qk_norm=qk_norm, window=self.windows[number]

@@ -42,9 +42,8 @@ class Qwen3_5(Llama):
         self.value_dim = config.count("linear_value_head_dim", 128)
         self.is_gguf = config.flag("gguf")
         # Layers that draft further tokens. GGUF numbers them after the others.
-        drafts = range(
-            self.num_hidden_layers, config.count("gguf_blocks", 1, most=2 * self.num_hidden_layers)
-        )
+        blocks = config.count("gguf_blocks", 1, most=2 * self.num_hidden_layers)
+        drafts = range(self.num_hidden_layers, blocks)
         self.ignored_tensors += r"|mtp\..*" + "".join(rf"|blk\.{number}\..*" for number in drafts)
 
     def read_rope(self, config: Settings) -> nn.Rope:
@@ -85,10 +84,8 @@ class Qwen3_5(Llama):
         a, b = (nn.linear(w[name], x, self.value_heads) for name in ("in_proj_a", "in_proj_b"))
         a = a + w.array("dt_bias", self.value_heads)
         softplus = ir.apply("maximum", a, 0.0) + ir.apply("log1p", ir.apply("exp", -ir.apply("abs", a)))
-        log_decay, rate = (
-            -ir.apply("exp", w.array("A_log", self.value_heads)) * softplus,
-            ir.apply("sigmoid", b),
-        )
+        log_decay = -ir.apply("exp", w.array("A_log", self.value_heads)) * softplus
+        rate = ir.apply("sigmoid", b)
         norm = nn.gain(w["norm"], self.value_dim), self.rms_norm_eps
         mixed = nn.gated_delta_rule(
             batch, w.name, q, k, v, log_decay=log_decay, rate=rate, norm=norm, gate=gate

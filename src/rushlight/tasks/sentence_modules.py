@@ -66,9 +66,8 @@ class SentenceModules:
         self._later: list[Callable[[Value], Value]] = []
         self.truncate_dim = repository.settings(_SETTINGS).optional_count("truncate_dim")
         modules = _listed(repository)
-        if modules and (
-            modules[0] != ("Transformer", "") or [kind for kind, _ in modules[1:2]] != ["Pooling"]
-        ):
+        kinds = [kind for kind, _ in modules]
+        if modules and (modules[0] != ("Transformer", "") or kinds[1:2] != ["Pooling"]):
             raise UnsupportedError(
                 "modules.json must start with a Transformer in the top folder, and a Pooling"
             )

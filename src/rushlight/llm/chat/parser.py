@@ -101,12 +101,9 @@ class Parser:
         stop = match.start() if match else len(self._text)
         self._is_leading &= stop == self._at
         self._give(self._layout.rest, stop)
-        if (
-            region is None
-            or match is None
-            or not self._is_settled(match, is_final)
-            or stop == len(self._text)
-        ):
+        if region is None or match is None:
+            return False
+        if not self._is_settled(match, is_final) or stop == len(self._text):
             return False
         self._open, self._searched, self._closings = (region, match), match.end(), 0
         if region.kind != "calls":

@@ -131,9 +131,8 @@ class Adapted:
         dhidden = ir.scatter(ir.full(hidden.shape, 0, DType.F32), (1, *hidden.shape), rows, ir.concat(dxs, 0))
         factors = tuple(node.outputs[0] for node in body.nodes() if isinstance(node.op, ir.State))
         found = gradients(hidden, dhidden, factors, recompute=self._settings.gradient_checkpointing)
-        return Objective(replace(body, outputs=(ordered_loss, *found)), factors), replace(
-            body, outputs=(loss,)
-        )
+        objective = Objective(replace(body, outputs=(ordered_loss, *found)), factors)
+        return objective, replace(body, outputs=(loss,))
 
     def _logits_of(self, x: Value) -> Value:
         """The head's product, and any scaling or capping that follows it, on some rows."""

@@ -68,11 +68,11 @@ class Reader:
         return examples
 
     def _text(self, text: object) -> Example:
-        tokens = (
-            self.tokenizer.encode(text, context=self.max_tokens) if isinstance(text, str) and text else []
-        )
-        if tokens and self.tokenizer.end_id not in (None, tokens[-1]):
-            tokens += [self.tokenizer.end_id or 0]
+        tokens, end_id = list[int](), self.tokenizer.end_id
+        if isinstance(text, str) and text:
+            tokens = self.tokenizer.encode(text, context=self.max_tokens)
+        if tokens and end_id is not None and tokens[-1] != end_id:
+            tokens.append(end_id)
         if len(tokens) < 2:
             raise InputError("its text must be a string that is not empty")
         return _labelled_from(1, tokens)
