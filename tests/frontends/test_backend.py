@@ -56,6 +56,17 @@ def test_one_element_written_through_data_is_seen(compiled):
 
 
 @torch.no_grad()
+def test_contents_are_hashed_only_for_a_caller_that_checks_them(compiled, device, monkeypatch):
+    model, x = nn.Linear(40, 8), torch.randn(2, 40)
+    with monkeypatch.context() as patch:
+        patch.delattr("rushlight.frontends.dynamo.weights._digest")
+        trusting = compiled(lambda x: model(x), options={"device": device, "check_contents": False})
+        assert_close(trusting(x), model(x))
+    model.weight.data[3, 8] = 9
+    assert_close(compiled(lambda x: -model(x))(x), -model(x))
+
+
+@torch.no_grad()
 def test_weights_that_change_afterwards_are_seen(compiled, ran):
     model, x = nn.Sequential(nn.Linear(40, 8), nn.BatchNorm1d(8)).eval(), torch.randn(2, 40)
     fast, layer = compiled(model), model[0]

@@ -18,14 +18,17 @@ class Weight:
 
     _numbers = itertools.count()
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, *, by_content: bool) -> None:
         self.name = f"weight {next(self._numbers)}"
         self.values = tensor.detach()
         self._stamp = _stamp(tensor)
-        self._digest = _digest(tensor)
+        self._digest = _digest(tensor) if by_content else None
 
     def is_of(self, tensor: torch.Tensor, *, by_content: bool) -> bool:
-        """A write through `.data` or NumPy leaves the stamp alone, so only the content shows it."""
+        """A write through `.data` or NumPy leaves the stamp alone, so only the content shows it.
+
+        One that was made without a digest cannot vouch for its content, and so counts as changed.
+        """
         return _stamp(tensor) == self._stamp and (not by_content or _digest(tensor) == self._digest)
 
 
@@ -35,7 +38,7 @@ _weights = WeakIdKeyDictionary()
 def weight_of(tensor: torch.Tensor, *, by_content: bool) -> Weight:
     weight: Weight | None = _weights.get(tensor)
     if weight is None or not weight.is_of(tensor, by_content=by_content):
-        weight = _weights[tensor] = Weight(tensor)
+        weight = _weights[tensor] = Weight(tensor, by_content=by_content)
     return weight
 
 
