@@ -16,9 +16,7 @@ from rushlight.testing.driver import replay
 from rushlight.testing.manifest import Entry, read_manifest
 from rushlight.testing.options import device_options, open_device
 
-# The runtime refuses these by design, so they are counted apart and fail nothing.
-_OUT_OF_SCOPE = ("control flow", "depends on the data")
-_VERDICTS = ("failed", "out of scope", "not exportable", "passed")
+_VERDICTS = ("failed", "not exportable", "passed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,8 +56,6 @@ def _run(entries: Sequence[Entry], device: Device, *, gpu_kernels: bool) -> bool
         outcome = replay(entry, device, gpu_kernels=gpu_kernels)
         cause = (entry.failure or "") if outcome is None else "; ".join(outcome.problems)
         verdict = "not exportable" if outcome is None else "failed" if cause else "passed"
-        if verdict == "failed" and any(phrase in cause for phrase in _OUT_OF_SCOPE):
-            verdict = "out of scope"
         if cause:
             print(f"{verdict}: {entry.name}: {' '.join(cause.split())[:300]}", flush=True)
         cases[entry.name.rpartition(".")[0]].append(verdict)
