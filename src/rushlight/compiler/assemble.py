@@ -78,12 +78,9 @@ class _MethodAssembler:
 
     def assemble(self) -> schema.Method:
         graph = self._graph
-        at_once = [guard for guard in graph.guards if _symbols_in(guard) <= graph.symbols.keys()]
-        self._add(
-            graph,
-            [guard for guard in graph.guards if not _symbols_in(guard) <= graph.symbols.keys()],
-            is_body=False,
-        )
+        at_once = [guard for guard in graph.guards if guard.symbols <= graph.symbols.keys()]
+        later = [guard for guard in graph.guards if not guard.symbols <= graph.symbols.keys()]
+        self._add(graph, later, is_body=False)
         if self._flow:
             self._end_run()
         limits = _index_limits(graph)
@@ -111,14 +108,12 @@ class _MethodAssembler:
         lowered = self._lower(graph)
         # A buffer is reused once its last reader has run. The graph's ends count one more, so theirs stay.
         readers = Counter(owner(x) for step in lowered for x in step.reads)
-        readers.update(
-            owner(unreshaped(x)) for x in (*graph.inputs, *graph.outputs, *graph.measures.values())
-        )
+        ends = *graph.inputs, *graph.outputs, *graph.measures.values()
+        readers.update(owner(unreshaped(x)) for x in ends)
         unread, computed = dict(graph.measures), set[Value]()
         guards = self._check(guards, unread.keys())
-        for step, serves in zip(
-            lowered, [None] * len(lowered) if is_body else self._serves(lowered), strict=True
-        ):
+        served = [None] * len(lowered) if is_body else self._serves(lowered)
+        for step, serves in zip(lowered, served, strict=True):
             if isinstance(step, _Repeated):
                 self._repeat(step.node)
             else:
@@ -151,9 +146,9 @@ class _MethodAssembler:
     def _check(self, guards: Sequence[Guard], unread: Set[Symbol]) -> list[Guard]:
         """Check the guards whose symbols are known by now, and give back the rest."""
         for guard in guards:
-            if unread.isdisjoint(_symbols_in(guard)):
+            if unread.isdisjoint(guard.symbols):
                 self._command(self._guard(guard))
-        return [guard for guard in guards if not unread.isdisjoint(_symbols_in(guard))]
+        return [guard for guard in guards if not unread.isdisjoint(guard.symbols)]
 
     def _command(self, command: schema.Command) -> None:
         self._end_run()
@@ -260,10 +255,6 @@ def _symbols_of(graph: Graph) -> list[Symbol]:
     """Kernels rely on the first never being negative."""
     symbols = [*graph.symbols, *inner_symbols(graph)]
     return [Symbol("zero", 0, 0), *symbols] if symbols and symbols[0].low < 0 else symbols
-
-
-def _symbols_in(guard: Guard) -> set[Symbol]:
-    return expr.symbols(guard.left) | expr.symbols(guard.right)
 
 
 def _fold_grid(groups: Size, limit: int) -> tuple[Size, Size]:

@@ -54,10 +54,8 @@ def record_guards(graph: Graph, positions: Sequence[int]) -> dict[str, str]:
         """In a file, every axis of a dynamic input may shrink, the static ones too."""
         for number, value in enumerate(graph.inputs):
             for axis, size in enumerate(value.shape if expr.symbols(value.numel) else ()):
-                given, what = (
-                    ["axis", positions[number], axis],
-                    f"dimension {axis} of input {positions[number]}",
-                )
+                given = ["axis", positions[number], axis]
+                what = f"dimension {axis} of input {positions[number]}"
                 if (symbol := expr.as_symbol(size)) and graph.symbols[symbol] == Source(number, axis=axis):
                     if symbol.low:
                         yield [symbol.low, given, f"{what} is {{right}}, but must be at least {{left}}"]
@@ -65,9 +63,7 @@ def record_guards(graph: Graph, positions: Sequence[int]) -> dict[str, str]:
                     yield [spell(size), given, f"{what} is {{right}}, but must be {{left}}"]
                     yield [given, spell(size), f"{what} is {{left}}, but must be {{right}}"]
 
-    of_inputs = [
-        g for g in graph.guards if expr.symbols(g.left) | expr.symbols(g.right) <= graph.symbols.keys()
-    ]
+    of_inputs = [guard for guard in graph.guards if guard.symbols <= graph.symbols.keys()]
     guards = [*of_shapes(), *([spell(g.left), spell(g.right), g.message] for g in of_inputs)]
     return {METHOD: json.dumps({"version": VERSION, "guards": guards})} if guards else {}
 

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
-from rushlight.core.expr import Shape, Size, Symbol, product
+from rushlight.core.expr import Shape, Size, Symbol, product, symbols
 from rushlight.core.time_limit import check_time
 
 Number: TypeAlias = bool | int | float
@@ -141,6 +141,10 @@ class Guard:
     right: Size
     message: str
 
+    @property
+    def symbols(self) -> set[Symbol]:
+        return symbols(self.left) | symbols(self.right)
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -177,8 +181,8 @@ class Graph:
 
     def with_inputs_in(self, order: Sequence[int]) -> Graph:
         """The same method, taking first the input now at `order[0]`, and so on."""
-        symbols = {symbol: replace(at, input=order.index(at.input)) for symbol, at in self.symbols.items()}
-        return replace(self, inputs=tuple(self.inputs[position] for position in order), symbols=symbols)
+        sources = {symbol: replace(at, input=order.index(at.input)) for symbol, at in self.symbols.items()}
+        return replace(self, inputs=tuple(self.inputs[position] for position in order), symbols=sources)
 
     def use_counts(self) -> Counter[Value]:
         """How many times each value is an operand or a result of the graph."""

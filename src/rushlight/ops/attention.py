@@ -6,7 +6,7 @@ import math
 
 from rushlight import ir
 from rushlight.core import expr
-from rushlight.core.errors import ShapeError, UnsupportedError
+from rushlight.core.errors import ShapeError
 from rushlight.core.expr import Shape, Size
 from rushlight.ir import Value
 from rushlight.ops import randomness
@@ -78,11 +78,6 @@ def _with_dropout(
     if mask is not None:
         scores = scores + mask if mask.dtype.is_float else ir.where(mask, scores, -math.inf)
     return ir.matmul(randomness.dropout(safe_softmax(scores, -1), chance)[0], v)
-
-
-def refuse_dropout(probability: float) -> None:
-    if probability:
-        raise UnsupportedError("attention with dropout is for training; export the model in eval mode")
 
 
 def _one_batch_axis(x: Value, batch: Shape) -> Value:

@@ -9,7 +9,6 @@ from rushlight.core.expr import Size
 from rushlight.ir import Value
 from rushlight.ir.movement import places_along
 from rushlight.ir.quantization import decode
-from rushlight.ops.attention import refuse_dropout
 from rushlight.ops.registry import lowers
 
 
@@ -124,7 +123,8 @@ def _attend(
     causal: bool,
     scale: float | None,
 ) -> Value:
-    refuse_dropout(dropout)
+    if dropout:
+        raise UnsupportedError("attention with dropout is for training; export the model in eval mode")
     if mask is not None and causal:
         raise UnsupportedError("cached attention cannot be both causal and masked")
     return ir.attention(q, k, v, mask, scale=scale, causal_offset=start if causal else None)

@@ -7,7 +7,7 @@ from rushlight.ir.elementwise import is_map, is_widening
 from rushlight.ir.graph import Number, Value
 from rushlight.ir.leaves import as_number
 from rushlight.ir.reductions import Reduce
-from rushlight.ir.views import View, dense_strides, is_reshape, layout, reshape
+from rushlight.ir.views import View, dense_strides, is_reshape, layout, reshape, select
 
 
 def plain(x: Value) -> Value:
@@ -53,6 +53,17 @@ def spread_along_rows(x: Value, rows: Size, width: Size) -> Value | None:
 def spread_over_rows(x: Value, rows: Size, width: Size) -> Value | None:
     """The one row, if `x`, seen as a matrix, repeats it."""
     return _repeated(x, View((rows, width), (0, *dense_strides((width,))), 0), width)
+
+
+def is_position_table(x: Value) -> bool:
+    """Whether `x [B, S, H, D]` is the same for every sequence and head, as RoPE's cos and sin are."""
+    strides = layout(x)[1].strides
+    return strides[0] == strides[2] == 0
+
+
+def position_table(x: Value) -> Value:
+    """The `[S, D]` that such an `x` repeats."""
+    return select(select(x, 2, 0), 0, 0)
 
 
 def _repeated(x: Value, wanted: View, count: Size) -> Value | None:

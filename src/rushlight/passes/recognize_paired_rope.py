@@ -8,8 +8,8 @@ from rushlight.core.dtypes import DType
 from rushlight.ir.attention import Rope, per_channel
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.movement import Concat
-from rushlight.ir.views import layout, reshape, select, strided, unreshaped
-from rushlight.passes.patterns import either_way, operands
+from rushlight.ir.views import layout, reshape, strided, unreshaped
+from rushlight.passes.patterns import either_way, is_position_table, operands, position_table
 
 
 def recognize_paired_rope(graph: Graph) -> Graph:
@@ -28,25 +28,17 @@ def _rope(value: Value) -> Value | None:
     for (even, cos), (odd, sin) in product(*(either_way(term, "mul") for term in terms)):
         fits = all(x.type == (value.shape[:4], DType.F32) for x in (real, imaginary, even, odd, cos, sin))
         is_rotation = fits and crossed == {frozenset((even, sin)), frozenset((odd, cos))}
-        if is_rotation and _is_table(cos) and _is_table(sin) and (x := _interleaved(even, odd)):
-            tables = (per_channel(select(select(t, 2, 0), 0, 0), interleaved=True) for t in (cos, sin))
+        if is_rotation and all(map(is_position_table, (cos, sin))) and (x := _interleaved(even, odd)):
+            tables = (per_channel(position_table(t), interleaved=True) for t in (cos, sin))
             return reshape(Rope(interleaved=True)(x, *tables), value.shape)
     return None
-
-
-def _is_table(x: Value) -> bool:
-    strides = layout(x)[1].strides
-    return strides[0] == strides[2] == 0
 
 
 def _interleaved(even: Value, odd: Value) -> Value | None:
     """The tensor whose even and odd channels those are."""
     (base, first), (other, second) = layout(even), layout(odd)
     *outer, stride = first.strides
-    if (
-        base is not other
-        or first.strides != second.strides
-        or (stride, second.offset - first.offset) != (2, 1)
-    ):
+    are_neighbours = stride == 2 and second.offset - first.offset == 1
+    if base is not other or first.strides != second.strides or not are_neighbours:
         return None
     return strided(base, (*even.shape[:3], 2 * even.shape[3]), (*outer, 1), first.offset)

@@ -8,8 +8,8 @@ from rushlight.ir.attention import Rope
 from rushlight.ir.elementwise import is_map
 from rushlight.ir.graph import Graph, Value, substitute
 from rushlight.ir.movement import Concat
-from rushlight.ir.views import layout, narrow, select
-from rushlight.passes.patterns import either_way, with_number
+from rushlight.ir.views import layout, narrow
+from rushlight.passes.patterns import either_way, is_position_table, position_table, with_number
 
 
 def recognize_rope(graph: Graph) -> Graph:
@@ -24,15 +24,12 @@ def _rope(value: Value) -> Value | None:
     for straight, crossed in either_way(value, "add"):
         for x, cos in either_way(straight, "mul"):
             for turned, sin in either_way(crossed, "mul"):
-                fits = x.type == turned.type == value.type and _is_table(cos) and _is_table(sin)
+                fits = (
+                    x.type == turned.type == value.type and is_position_table(cos) and is_position_table(sin)
+                )
                 if fits and _is_turned(turned, x):
-                    return Rope(interleaved=False)(x, *(select(select(t, 2, 0), 0, 0) for t in (cos, sin)))
+                    return Rope(interleaved=False)(x, position_table(cos), position_table(sin))
     return None
-
-
-def _is_table(x: Value) -> bool:
-    strides = layout(x)[1].strides
-    return strides[0] == strides[2] == 0
 
 
 def _is_turned(turned: Value, x: Value) -> bool:

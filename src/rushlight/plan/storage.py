@@ -9,7 +9,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from rushlight.core.dtypes import Array, DType
+from rushlight.core.dtypes import Array, DType, fits_device
 from rushlight.core.errors import InputError
 
 # Kernels read whole vec4s, so every buffer ends on one.
@@ -51,7 +51,7 @@ def encode(array: Array, storage: Storage) -> Array:
     """An array's bytes as the device holds them, in whole words. int4 arrives packed."""
     if storage is Storage.I32 and array.dtype.itemsize > 4 and array.size:
         for extreme in (int(array.min()), int(array.max())):
-            if not -(2**31) <= extreme < 2**31:
+            if not fits_device(extreme):
                 raise InputError(f"the integer {extreme} is outside the device's 32-bit range")
     with np.errstate(over="ignore"):
         typed = array if storage is Storage.I4 else array.astype(DType(storage.value).numpy, copy=False)

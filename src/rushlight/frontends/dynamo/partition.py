@@ -17,8 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from rushlight.frontends.dynamo.program import DeviceGraph
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from rushlight.frontends.export.tensors import SYMBOLIC
 
 
 class Partition:
@@ -78,11 +77,11 @@ def _is_view(node: Node) -> bool:
 
 
 def _is_of_sizes(node: Node) -> bool:
-    if not isinstance(node.meta.get("val"), _SYMBOLIC):
+    if not isinstance(node.meta.get("val"), SYMBOLIC):
         return False
     if isinstance(node.target, OpOverload):
         return node.target is torch.ops.aten.sym_size.int and node.args[0].op == "placeholder"
-    return all(isinstance(x.meta.get("val"), _SYMBOLIC) for x in node.all_input_nodes)
+    return all(isinstance(x.meta.get("val"), SYMBOLIC) for x in node.all_input_nodes)
 
 
 def _memory_order(example: Any) -> list[int] | None:

@@ -18,6 +18,7 @@ from rushlight.core.accuracy import relative_error
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.eager import Eager, run_graph
 from rushlight.frontends.export.symbols import Symbols
+from rushlight.frontends.export.tensors import user_inputs
 
 # A decomposition may round differently, in half precision too. A size that was baked in does far more.
 _SIZE_TOLERANCE = 0.05
@@ -45,7 +46,7 @@ def refuse_hidden_state(eager: Eager, examples: Any, attributes: Sequence[str]) 
 def sizes_that_cannot_be_one(eager: Eager, program: ExportedProgram, examples: Any) -> frozenset[Any]:
     """The symbols at whose value 1 a functional program parts from its module."""
     given = program.call_spec.in_spec.flatten_up_to(_disturbed(examples))
-    fakes = [node.meta.get("val") for node in _user_inputs(program)]
+    fakes = [node.meta.get("val") for node in user_inputs(program)]
     sizes = [size for fake in fakes for size in getattr(fake, "shape", ()) if not isinstance(size, int)]
     symbols = Symbols(program.range_constraints)
     candidates = {
@@ -68,11 +69,6 @@ def sizes_that_cannot_be_one(eager: Eager, program: ExportedProgram, examples: A
 
     found = [s for s in candidates if parts([_at_one(s, *pair) for pair in zip(given, fakes, strict=True)])]
     return frozenset(found if found and not parts(given) else ())
-
-
-def _user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in pairs if spec.target is None]
 
 
 def _at_one(symbol: Any, example: Any, fake: Any) -> Any:

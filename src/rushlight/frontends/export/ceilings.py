@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.symbols import Symbols
+from rushlight.frontends.export.tensors import user_inputs
 from rushlight.ir.tracing import CAPACITY, FIRST_CAPACITY
 
 Place: TypeAlias = tuple[int, int | None]
@@ -65,6 +65,4 @@ def capacity_in(ceilings: Mapping[Place, int]) -> int:
 
 def _inputs(program: ExportedProgram) -> list[torch.fx.Node]:
     """Those that the method takes. The export has baked the others in."""
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    given = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
-    return [node for node in given if isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)]
+    return [x for x in user_inputs(program) if isinstance(x.meta.get("val"), torch.Tensor | torch.SymInt)]

@@ -15,7 +15,6 @@ import torch
 from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch.export import Dim
-from torch.export.graph_signature import InputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -28,7 +27,7 @@ from rushlight.frontends.export.losses import FusingLosses
 from rushlight.frontends.export.prepare import Prepared
 from rushlight.frontends.export.signature import Signature
 from rushlight.frontends.export.symbols import Symbols
-from rushlight.frontends.export.tensors import to_numpy, to_tensor
+from rushlight.frontends.export.tensors import to_numpy, to_tensor, user_inputs
 from rushlight.frontends.objective import Objective, name_of
 from rushlight.ir.graph import Guard, substitute
 
@@ -72,10 +71,7 @@ class Joint:
 
     def _trace(self, forward: Prepared) -> Objective:
         program = forward.captured
-        pairs = zip(
-            program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-        )
-        fakes = [node.meta["val"] for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+        fakes = [node.meta["val"] for node in user_inputs(program)]
         leaves = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
         if any(isinstance(x, torch.SymInt) for x in fakes):
             raise UnsupportedError("an int that changes between steps must be passed as a tensor")
@@ -108,9 +104,8 @@ class Joint:
             tensors = dict(zip([*self._trained, *self._held], [*parameters, *held], strict=True))
             with FusingLosses():
                 loss = _loss_of(torch.func.functional_call(self._module, tensors, args, kwargs))
-            gradients = dict(
-                zip(self._trained, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True)
-            )
+            in_order = torch.autograd.grad(loss, parameters, allow_unused=True)
+            gradients = dict(zip(self._trained, in_order, strict=True))
             used.extend(name for name, gradient in gradients.items() if gradient is not None)
             for name, old in zip(self._held, held, strict=True):
                 if tensors[name] is not old:  # The module has assigned a new tensor to a buffer.
@@ -120,13 +115,11 @@ class Joint:
         mode = detect_fake_mode(fakes)
         if mode is None:
             raise InputError("a training step needs a tensor among its inputs")
-        parameters, held = (
-            [
-                mode.from_tensor(x.detach(), static_shapes=True).requires_grad_(x.requires_grad)
-                for x in group.values()
-            ]
-            for group in (self._trained, self._held)
-        )
+
+        def faked(x: torch.Tensor) -> Any:
+            return mode.from_tensor(x.detach(), static_shapes=True).requires_grad_(x.requires_grad)
+
+        parameters, held = (list(map(faked, group.values())) for group in (self._trained, self._held))
         try:
             with (
                 torch.enable_grad(),

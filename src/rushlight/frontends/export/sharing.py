@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.storage import has_memory
-from rushlight.frontends.export.tensors import held_tensor, identity_of, mutated_targets
+from rushlight.frontends.export.tensors import held_tensor, identity_of, mutated_targets, placeholders
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,7 @@ def shared_tensors(
 ) -> dict[str, Sharing]:
     """`written` are the module's own tensors that each method changes. Its program may hold copies."""
     used = {method: _used_tensors(program) for method, program in programs.items()}
-    changed = [
-        used[method].get(target) for method in programs for target in mutated_targets(programs[method])
-    ]
+    changed = [used[name].get(target) for name in programs for target in mutated_targets(programs[name])]
     states = {identity_of(tensor) for tensor in changed if tensor is not None}
     _refuse_overlaps(used, written)
     _warn_of_copies(used, states)
@@ -59,8 +57,7 @@ def shared_tensors(
 
 
 def _used_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    targets = {spec.target: None for node, spec in pairs if node.users}
+    targets = [spec.target for node, spec in placeholders(program).items() if node.users]
     tensors = {x: held_tensor(program, x) for x in [*targets, *sorted(mutated_targets(program))]}
     return {target: tensor for target, tensor in tensors.items() if has_memory(tensor)}
 

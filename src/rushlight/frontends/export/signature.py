@@ -32,7 +32,8 @@ class Signature:
         self._in_spec, self._out_spec = program.call_spec
         specs = program.graph_signature
         self._arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
-        names = [argument.name for argument in self._arguments if not isinstance(argument, ConstantArgument)]
+        inputs = [argument for argument in self._arguments if not isinstance(argument, ConstantArgument)]
+        names = [argument.name for argument in inputs]
         self.changed = [
             names.index(spec.target)
             for spec in specs.output_specs
@@ -48,10 +49,8 @@ class Signature:
             self._parameters = [x.name for x in formals if x.kind is x.POSITIONAL_OR_KEYWORD]
             declared = [x.name for x in formals]
 
-        keywords = {
-            id(x): key for key, x in (*zip(self._parameters, positional, strict=False), *named.items())
-        }
-        inputs = [argument for argument in self._arguments if not isinstance(argument, ConstantArgument)]
+        given = *zip(self._parameters, positional, strict=False), *named.items()
+        keywords = {id(x): key for key, x in given}
         self.names = [keywords.get(id(argument), argument.name) for argument in inputs]
         """Of the method's inputs. One within a structure is named by its path, as `pair_a`."""
         in_order = [positional, *(named[key] for key in dict.fromkeys([*declared, *named]) if key in named)]

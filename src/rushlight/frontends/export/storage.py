@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from rushlight.core.errors import UnsupportedError
 from rushlight.frontends.export.editing import Draft
+from rushlight.frontends.export.names import every_node
 from rushlight.frontends.export.tensors import held_tensor, mutated_targets
 
 
@@ -41,9 +42,8 @@ def check_writes(program: ExportedProgram) -> None:
     """PyTorch makes a write functional element by element, which is wrong where several share memory."""
     for node in _written_nodes(program):
         tensor, reach = node.meta["val"], 0
-        for stride, size in sorted(
-            zip(map(_example, tensor.stride()), map(_example, tensor.shape), strict=True)
-        ):
+        axes = zip(map(_example, tensor.stride()), map(_example, tensor.shape), strict=True)
+        for stride, size in sorted(axes):
             if size > 1 and stride <= reach and _example(tensor.numel()):
                 raise UnsupportedError(
                     f"{node.name} is changed in place, but its elements share memory, as they do after "
@@ -117,9 +117,8 @@ def _written_groups(program: ExportedProgram) -> Iterator[list[_Held]]:
     for position, spec in enumerate(program.graph_signature.input_specs):
         tensor = held_tensor(program, spec.target)
         if has_memory(tensor):
-            reach = 1 + sum(
-                (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            reach = 1 + sum((size - 1) * step for size, step in axes)
             start = tensor.data_ptr()
             tensors.append(_Held(start, start + reach * tensor.element_size(), tensor, position, spec))
             if spec.target in targets or _storage(placeholders[position].meta["val"]) in written:
@@ -136,13 +135,12 @@ def _written_groups(program: ExportedProgram) -> Iterator[list[_Held]]:
 
 def _written_nodes(program: ExportedProgram) -> Iterator[Node]:
     """The operands that ops change in place, in the graph and in its `no_grad` or `autocast` blocks."""
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            formals = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else ()
-            for position, formal in enumerate(formals):
-                if formal.alias_info and formal.alias_info.is_write:
-                    given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
-                    yield from (_unconverted(x) for x in pytree.tree_leaves(given) if isinstance(x, Node))
+    for node in every_node(program):
+        formals = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else ()
+        for position, formal in enumerate(formals):
+            if formal.alias_info and formal.alias_info.is_write:
+                given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name)
+                yield from (_unconverted(x) for x in pytree.tree_leaves(given) if isinstance(x, Node))
 
 
 def _unconverted(node: Node) -> Node:

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
 
 from rushlight.core.dtypes import Array, DType
 from rushlight.core.errors import UnsupportedError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:
@@ -42,6 +45,17 @@ def as_arrays(items: Iterable[Any]) -> list[Any]:
 def identity_of(tensor: torch.Tensor) -> Hashable:
     """What two tensors share if they are one. A conjugate lies in its original's memory."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+    """The graph's inputs in order, each with what it stands for."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    return dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    """The placeholders for the caller's arguments, those that the export baked in too."""
+    return [node for node, spec in placeholders(program).items() if spec.kind is InputKind.USER_INPUT]
 
 
 def held_tensor(program: ExportedProgram, target: str) -> Any:

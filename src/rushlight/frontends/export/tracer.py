@@ -31,13 +31,20 @@ from rushlight.frontends.export.names import (
 from rushlight.frontends.export.sharing import Sharing
 from rushlight.frontends.export.storage import check_strided
 from rushlight.frontends.export.symbols import Symbols
-from rushlight.frontends.export.tensors import dtype_of, held_tensor, identity_of, mutated_targets, to_numpy
+from rushlight.frontends.export.tensors import (
+    SYMBOLIC,
+    dtype_of,
+    held_tensor,
+    identity_of,
+    mutated_targets,
+    placeholders,
+    to_numpy,
+)
 from rushlight.ir.control import Block
 from rushlight.ir.measuring import ANY_INTEGER, read_number
 from rushlight.ir.tracing import FIRST_CAPACITY
 from rushlight.ops.registry import lower
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ONE_IS_SPECIAL = (
     "the module takes another path when a dynamic size of {} is 1, and torch.export traced only the path "
     "for 2 and up; compile it separately for that size"
@@ -96,10 +103,9 @@ class _Tracer:
 
     def run(self, probes: Sequence[Node]) -> ir.Graph:
         graph, signature = self._program.graph, self._program.graph_signature
-        for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
-            self._values[node] = (
-                self._input(node) if spec.kind is InputKind.USER_INPUT else self._held(node, spec)
-            )
+        for node, spec in placeholders(self._program).items():
+            is_given = spec.kind is InputKind.USER_INPUT
+            self._values[node] = self._input(node) if is_given else self._held(node, spec)
         mode = detect_fake_mode([node.meta.get("val") for node in self._values])
         if mode and self._program._guards_code:
             self._symbols.require_guards(mode.shape_env)
@@ -136,7 +142,7 @@ class _Tracer:
         inner._values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         inner._symbols = self._symbols.within(block.capture if block else lambda x: x)
         for node, value in inner._values.items():
-            if isinstance(example := node.meta.get("val"), _SYMBOLIC):
+            if isinstance(example := node.meta.get("val"), SYMBOLIC):
                 inner._symbols.define(example, value)
             inner._learn(example, value)
         inner._trace_nodes(module)
@@ -189,9 +195,8 @@ class _Tracer:
             ir.require_equal(traced, self._symbols.value(size), f"the sizes that {node.name} shares")
             for symbol in self._never_one:
                 if not isinstance(size, int) and size.node.expr.free_symbols == {symbol}:
-                    ir.require_le(
-                        int(size.node.expr.subs(symbol, 2)), traced, _ONE_IS_SPECIAL.format(node.name)
-                    )
+                    least = int(size.node.expr.subs(symbol, 2))
+                    ir.require_le(least, traced, _ONE_IS_SPECIAL.format(node.name))
         return value
 
     def _integer(self, number: Any, size: expr.Size, name: str) -> expr.Size:
@@ -216,6 +221,7 @@ class _Tracer:
         name = self._sharing.names.get(spec.target, spec.target)
         if spec.target in self._mutated:
             is_cache = any(is_functionalized(user) and "cache" in str(user.args[0]) for user in node.users)
+            # The copy is made now, since the module may change its buffer before a `reset` reads it again.
             initial = to_numpy(tensor).copy().view if tensor.any() else None
             stored = self._cache_dtype if is_cache and dtype.is_float else dtype
             self._states[spec.target] = ir.State(name, shape, stored, initial)()
@@ -227,16 +233,15 @@ class _Tracer:
 
     def _call(self, node: Node) -> Any:
         example = node.meta.get("val")
-        if isinstance(example, _SYMBOLIC) and self._symbols.knows(example):
+        if isinstance(example, SYMBOLIC) and self._symbols.knows(example):
             return self._symbols.value(example)
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
         if is_control_flow(node):
-            return CONTROL_FLOW[node.target.name()](
-                self._inline, *map_arg(node.args, self._values.__getitem__)
-            )
+            operands = map_arg(node.args, self._values.__getitem__)
+            return CONTROL_FLOW[node.target.name()](self._inline, *operands)
         if (op := tensor_op(node)) is None:
-            if isinstance(example, _SYMBOLIC):
+            if isinstance(example, SYMBOLIC):
                 raise UnsupportedError(f"{node.name} is a number that cannot be computed from sizes")
             return example
         if is_functionalized(node):
@@ -245,7 +250,7 @@ class _Tracer:
         results = self._lower(op, node.args, node.kwargs, example)
         if isinstance(example, torch.SymInt) and not isinstance(results[0], ir.Value):
             return self._integer(example, results[0], node.name)
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, SYMBOLIC):
             self._symbols.bind(example, results[0])
         return results if isinstance(example, list | tuple) or not results else results[0]
 
