@@ -31,9 +31,8 @@ def to_array(value: Any, dtype: DType, position: int) -> Array:
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     accepted = ("b", "iu", "f", "c")[dtype.category]
     is_plain = isinstance(value, list | tuple | int | float)  # Python has one way to write 1 and 1.0 and [].
-    if kind not in accepted and not (
-        is_plain and (array.size == 0 or (dtype.category > 1 and kind in "iuf"))
-    ):
+    may_convert = is_plain and (array.size == 0 or (dtype.category > 1 and kind in "iuf"))
+    if kind not in accepted and not may_convert:
         raise InputError(f"input {position} has dtype {array.dtype}, but must be {dtype}")
     with np.errstate(over="ignore"):
         converted = array.astype(dtype.numpy)

@@ -103,9 +103,8 @@ def compile(
     def to_bundle(model: Model) -> Model:
         methods.require_bounds()
         order = {name: signature.declared_order for name, signature in methods.signatures.items()}
-        return replace(
-            model, graphs={name: g.with_inputs_in(order[name]) for name, g in model.graphs.items()}
-        )
+        graphs = {name: graph.with_inputs_in(order[name]) for name, graph in model.graphs.items()}
+        return replace(model, graphs=graphs)
 
     if not any(methods.unbounded.values()):
         model = build(methods.unbounded)

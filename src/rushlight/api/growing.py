@@ -44,9 +44,8 @@ class Growing:
         self._pool = WeakValueDictionary() if pool is None else pool
         self._states: dict[State, State] = {}
         self._lock = threading.Lock()
-        self._ceilings, self._executable = self._load(
-            {name: {place: _roomy(size) for place, size in of.items()} for name, of in sizes.items()}, sizes
-        )
+        roomy = {name: {place: _roomy(size) for place, size in of.items()} for name, of in sizes.items()}
+        self._ceilings, self._executable = self._load(roomy, sizes)
 
     @property
     def plan(self) -> Plan:

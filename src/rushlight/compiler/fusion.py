@@ -128,9 +128,8 @@ def _through(node: Node, position: int, access: _Access) -> _Access:
     if isinstance(op, Map) or is_reshape(result):
         return access
     if not op.inlines:
-        return _Access(
-            node, (position,), not isinstance(op, Repeat) and position < FAMILIES[type(op)].rereads
-        )
+        rereads = not isinstance(op, Repeat) and position < FAMILIES[type(op)].rereads
+        return _Access(node, (position,), rereads)
     grows = isinstance(op, View | Take) and expr.upper(result.numel) > expr.upper(operand.numel)
     path = (hash((access.path, node, position)),)
     return _Access(access.reader, path, access.repeats or grows)

@@ -82,6 +82,5 @@ def optimize(
     ]
     for rewrite in passes:
         graph = rewrite(graph)
-    return with_bodies_rewritten(
-        graph, partial(optimize, profile=profile, half_precision=half_precision, fuse=fuse, weights=weights)
-    )
+    in_body = partial(optimize, profile=profile, half_precision=half_precision, fuse=fuse, weights=weights)
+    return with_bodies_rewritten(graph, in_body)

@@ -70,9 +70,8 @@ class Generator:
             twins = {value: slot() for value, slot in zip(reads, slots, strict=False)}
             for node in nodes:
                 _check_size(node)
-                twins.update(
-                    zip(node.outputs, Node(node.op, [twins[x] for x in node.inputs]).outputs, strict=True)
-                )
+                twin = Node(node.op, [twins[x] for x in node.inputs])
+                twins.update(zip(node.outputs, twin.outputs, strict=True))
             ends = tuple(twins[x] for x in results)
             main = twins[anchor.outputs[0]].node if anchor else _COPY(*ends).node
             task = Task(

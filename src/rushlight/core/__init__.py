@@ -1,1 +1,1 @@
-"""Errors, element types and integer expressions: the vocabulary of every other layer."""
+"""Errors, element types, integer expressions, the batch contract and files: what every layer shares."""

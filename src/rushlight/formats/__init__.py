@@ -1,1 +1,1 @@
-"""Readers of ExecuTorch's files. They trust nothing in them."""
+"""Readers of ExecuTorch's files, GGUF and SentencePiece models. They trust nothing in them."""

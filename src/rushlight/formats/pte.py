@@ -138,9 +138,8 @@ class _Reader:
             if kind == _KERNEL:
                 calls.append(Call(pick(operators, body.scalar(0, "i"), "operator"), body.scalars(1, "i")))
             elif kind == _DELEGATE:
-                calls.append(
-                    DelegateCall(pick(delegates, body.scalar(0, "i"), "delegate"), body.scalars(1, "i"))
-                )
+                delegate = pick(delegates, body.scalar(0, "i"), "delegate")
+                calls.append(DelegateCall(delegate, body.scalars(1, "i")))
             elif kind in (_MOVE, _JUMP):
                 calls.append((Move if kind == _MOVE else Jump)(body.scalar(0, "i"), body.scalar(1, "i")))
             elif kind == _FREE:

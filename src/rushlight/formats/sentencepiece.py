@@ -62,7 +62,7 @@ def read_sentencepiece(data: bytes) -> SentencePiece:
             is_unigram=trainer.get(3, 1) == 1,
             byte_fallback=bool(trainer.get(35)),
             special_tokens={role: pieces[i].text for role, i in ids.items() if i < len(pieces)},
-            precompiled_charsmap=b"" + normalizer.get(2, b""),
+            precompiled_charsmap=b"" + normalizer.get(2, b""),  # The sum refuses an integer.
             add_dummy_prefix=bool(normalizer.get(3, True)),
             remove_extra_whitespaces=bool(normalizer.get(4, True)),
         )

@@ -194,9 +194,8 @@ def _quantization(
 def _scales(tag: int, table: Table, shape: tuple[int, int], constants: list[Data]) -> Tensor:
     """They are among the constants, where a group's are bfloat16, or else listed in the table."""
     if number := table.scalar(4 if tag == _PER_GROUP else 2, "I"):
-        return Tensor(
-            DType.BF16 if tag == _PER_GROUP else DType.F32, shape, pick(constants, number, "constant")
-        )
+        dtype = DType.BF16 if tag == _PER_GROUP else DType.F32
+        return Tensor(dtype, shape, pick(constants, number, "constant"))
     listed = table.scalars(0, "f")
     content = struct.pack(f"<{len(listed)}f", *listed)
     return Tensor(DType.F32, shape, Data(f"scales {content.hex()}", memoryview(content)))

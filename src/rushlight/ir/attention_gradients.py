@@ -112,11 +112,9 @@ class Attended:
         operands = *map(self._by_head, (self.q, self.k, v, dy)), widen(log_totals), overlaps, *self._limits()
         dq, dk, dv = (AttentionGradient(*self._settings, of)(*operands) for of in ("q", "k", "v"))
         dk, dv = _summed_heads(dk, self.k.shape[2]), _summed_heads(dv, self.v.shape[2])
-        return (
-            [dq * (dy_unit * v_unit), dk * (dy_unit * v_unit), dv * dy_unit]
-            if self.in_halves
-            else [dq, dk, dv]
-        )
+        if not self.in_halves:
+            return [dq, dk, dv]
+        return [dq * (dy_unit * v_unit), dk * (dy_unit * v_unit), dv * dy_unit]
 
     @property
     def _settings(self) -> tuple[float, bool, float | None, bool]:

@@ -190,10 +190,9 @@ def counted_loop(
             if any(map(block.is_local, x.shape)):
                 raise UnsupportedError(f"a loop's result {x} may change its shape from round to round")
             stack = as_pairs(block.carry(_blank(x, (count, *x.shape))))
-            written = (
-                stack if is_empty(stack) else overwrite(stack, unsqueeze(as_pairs(x), 0), 0, block.round)
-            )
-            finals.append(_typed_as(x, written))
+            if not is_empty(stack):
+                stack = overwrite(stack, unsqueeze(as_pairs(x), 0), 0, block.round)
+            finals.append(_typed_as(x, stack))
     return block.close(finals, count, count - 1 - block.round)
 
 

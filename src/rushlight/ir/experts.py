@@ -86,9 +86,8 @@ class GroupedLinear(Primitive):
             rows = slice(groups[expert], groups[expert + 1])
             y = x[rows] @ matrices[number * to_next].T
             if self.gated:
-                y = computed(activate(self.activation, constant(y))) * (
-                    x[rows] @ matrices[number * to_next + to_up].T
-                )
+                up = x[rows] @ matrices[number * to_next + to_up].T
+                y = computed(activate(self.activation, constant(y))) * up
             result[rows] = y
         return result
 

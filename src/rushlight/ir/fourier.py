@@ -53,10 +53,8 @@ def transform(x: Value, *, inverse: bool = False) -> Value:
     length = x.shape[1]
     if not isinstance(length, int) or (radices := _radices(length)) is None:
         return _by_convolution(x)
-    roots, span = (
-        Constant(f"the roots of unity of {length}", (length, 2), DType.F32, partial(_roots, length))(),
-        1,
-    )
+    roots = Constant(f"the roots of unity of {length}", (length, 2), DType.F32, partial(_roots, length))()
+    span = 1
     for radix in radices:
         x, span = Butterflies(radix, span)(x, roots), span * radix
     return x

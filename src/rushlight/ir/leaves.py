@@ -160,11 +160,9 @@ def constant(array: Array, key: str | None = None) -> Value:
     """An array as a constant, named by its content unless it is given a key."""
     dtype = DType(array.dtype.name)
     if array.size == 0:
-        return (
-            Complex(dtype)(full((*array.shape, 2), 0, dtype.part))
-            if dtype.is_complex
-            else full(array.shape, 0, dtype)
-        )
+        if dtype.is_complex:
+            return Complex(dtype)(full((*array.shape, 2), 0, dtype.part))
+        return full(array.shape, 0, dtype)
     if array.size == 1 and not dtype.is_complex:
         return full(array.shape, array.item(), dtype)
     key = key or hashlib.sha256(array.tobytes()).hexdigest()

@@ -31,9 +31,8 @@ class Sample(Primitive):
         return Type(inputs[0].shape[:1], DType.I64)
 
     def evaluate(self, live: Live, *arrays: Array) -> Array:
-        return np.array(
-            [_sample(scores, Settings(*settings)) for scores, settings in zip(*arrays, strict=True)]
-        )
+        rows = zip(*arrays, strict=True)
+        return np.array([_sample(scores, Settings(*settings)) for scores, settings in rows])
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,8 @@ def _sample(scores: Array, settings: Settings) -> int:
         scores = (scores - scores.max()) / settings.temperature
         kept = scores >= _lowest_kept(scores, int(settings.top_k), settings.top_p)
         kept &= np.exp(scores) >= settings.min_p
-        noise = _gumbel(
-            len(scores), int(settings.first_seed), int(settings.second_seed), int(settings.position)
-        )
+        seeds = int(settings.first_seed), int(settings.second_seed)
+        noise = _gumbel(len(scores), *seeds, int(settings.position))
         scores = np.where(kept, scores + noise, -np.inf)
     return int(scores.argmax())
 

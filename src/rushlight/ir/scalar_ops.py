@@ -46,9 +46,8 @@ def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
         return np.asarray(base**exponent)
     # NumPy refuses a negative power of an integer, and PyTorch truncates it.
-    return np.where(
-        (exponent < 0) & (abs(base) != 1), 0, base ** np.where(exponent < 0, exponent & 1, exponent)
-    )
+    vanishes = (exponent < 0) & (abs(base) != 1)
+    return np.where(vanishes, 0, base ** np.where(exponent < 0, exponent & 1, exponent))
 
 
 def _checked_index(position: Array, size: Array) -> Array:

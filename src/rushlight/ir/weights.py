@@ -40,9 +40,8 @@ def form(x: Value) -> object:
 def can_stack(weights: Sequence[Value], binding_bytes: int) -> bool:
     if not all(is_weight(x) and form(x) == form(weights[0]) for x in weights):
         return False
-    return sum(expr.upper(x.shape[0]) for x in weights) <= min(
-        rows_that_fit(x, binding_bytes) for x in weights
-    )
+    room = min(rows_that_fit(x, binding_bytes) for x in weights)
+    return sum(expr.upper(x.shape[0]) for x in weights) <= room
 
 
 def stack(weights: Sequence[Value]) -> Value:

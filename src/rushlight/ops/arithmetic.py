@@ -50,15 +50,14 @@ lowers("aten.remainder.Scalar_Tensor")(_binary("remainder"))
 for _name in ("minimum", "maximum", "floor_divide", "atan2"):
     lowers(f"aten.{_name}")(_binary(_name))
 for _name in ("and", "or", "xor"):
-    lowers(*(f"aten.bitwise_{_name}.{form}" for form in ("Tensor", "Scalar", "Scalar_Tensor")))(
-        _binary(_name)
-    )
+    _overloads = [f"aten.bitwise_{_name}.{form}" for form in ("Tensor", "Scalar", "Scalar_Tensor")]
+    lowers(*_overloads)(_binary(_name))
 for _name in ("left", "right"):
-    _shift = _binary(f"shift_{_name}")
-    lowers(*(f"aten.bitwise_{_name}_shift.{form}" for form in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")))(
-        _shift
-    )
-    lowers(f"aten.__{_name[0]}shift__.Tensor", f"aten.__{_name[0]}shift__.Scalar")(_shift)
+    _overloads = [
+        *(f"aten.bitwise_{_name}_shift.{form}" for form in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
+        *(f"aten.__{_name[0]}shift__.{form}" for form in ("Tensor", "Scalar")),
+    ]
+    lowers(*_overloads)(_binary(f"shift_{_name}"))
 lowers("aten.copysign.Tensor", "aten.copysign.Scalar")(_binary("copy_sign"))
 
 

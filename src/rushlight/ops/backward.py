@@ -26,9 +26,8 @@ def layer_norm_backward(
 ) -> list[Value]:
     lead, dy = x.rank - len(shape), ir.widen(dy)
     normed = (ir.widen(x) - mean) * factor
-    dx = norm_gradient(
-        dy if weight is None else dy * weight, normed, factor, range(lead, x.rank), center=True
-    )
+    weighted = dy if weight is None else dy * weight
+    dx = norm_gradient(weighted, normed, factor, range(lead, x.rank), center=True)
     return [dx, *_affine_gradients(dy, normed, range(lead))]
 
 

@@ -85,9 +85,8 @@ def _adaptive(size: Size, count: Size) -> _Holders:
     candidates = 1 if expr.exact_quotient(size, count) is not None else expr.ceildiv(count, size) + 1
     window = position * count // size + ir.unsqueeze(ir.iota(candidates), 1)
     start, stop = window * size // count, ((window + 1) * size + (count - 1)) // count
-    return _Holders(
-        ir.apply("minimum", window, count - 1), (window < count) & (start <= position), stop - start
-    )
+    holds = (window < count) & (start <= position)
+    return _Holders(ir.apply("minimum", window, count - 1), holds, stop - start)
 
 
 def _unpooled(
@@ -136,9 +135,8 @@ def _avg_pool_backward_of_rank(rank: int) -> Callable[..., Value]:
     ) -> Value:
         axes = slides(per_axis(kernel, rank), stride or kernel, padding, (1,))
         sizes = zip(axes, x.shape[-rank:], dy.shape[-rank:], strict=True)
-        return _unpooled(
-            dy, x, [_sliding(*each, count_padding=count_padding) for each in sizes], divisor=divisor
-        )
+        holders = [_sliding(*each, count_padding=count_padding) for each in sizes]
+        return _unpooled(dy, x, holders, divisor=divisor)
 
     return lowering
 
@@ -153,6 +151,5 @@ def _adaptive_pool_backward_of_rank(rank: int) -> Callable[..., Value]:
 for _rank in (2, 3):
     lowers(f"aten.max_pool{_rank}d_with_indices_backward")(_max_pool_backward_of_rank(_rank))
     lowers(f"aten.avg_pool{_rank}d_backward")(_avg_pool_backward_of_rank(_rank))
-    lowers(f"aten._adaptive_avg_pool{_rank}d_backward", f"aten.adaptive_max_pool{_rank}d_backward")(
-        _adaptive_pool_backward_of_rank(_rank)
-    )
+    lowers(f"aten._adaptive_avg_pool{_rank}d_backward")(_adaptive_pool_backward_of_rank(_rank))
+    lowers(f"aten.adaptive_max_pool{_rank}d_backward")(_adaptive_pool_backward_of_rank(_rank))

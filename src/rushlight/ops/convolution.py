@@ -68,9 +68,8 @@ def im2col(
     x: Value, kernel: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
 ) -> Value:
     patches = windows(x, slides(per_axis(kernel, 2), stride, padding, dilation))
-    return ir.reshape(
-        patches, [*x.shape[:-3], *map(expr.product, (patches.shape[-5:-2], patches.shape[-2:]))]
-    )
+    depth, places = expr.product(patches.shape[-5:-2]), expr.product(patches.shape[-2:])
+    return ir.reshape(patches, [*x.shape[:-3], depth, places])
 
 
 @lowers("aten.col2im")

@@ -111,9 +111,8 @@ def _sorted_rows(rows: Value) -> Value:
 def tally(places: Value, bins: Size) -> Value:
     """How many of a vector of `places` name each bin. The caller keeps them within range."""
     if expr.upper(bins * places.numel) <= _MOST_PAIRS:
-        return ir.reduce(
-            "sum", ir.cast(ir.apply("eq", ir.unsqueeze(ir.iota(bins), 1), places), DType.I32), [1]
-        )
+        matches = ir.apply("eq", ir.unsqueeze(ir.iota(bins), 1), places)
+        return ir.reduce("sum", ir.cast(matches, DType.I32), [1])
     ones = ir.full(places.shape, 1, DType.I32)
     return ir.scatter(ir.full([bins], 0, DType.I32), (1, bins, 1), places, ones, "add")
 

@@ -31,23 +31,20 @@ def grouped_mm(
     if ends.rank != 1 or not x.dtype.is_float:
         raise ShapeError(f"cannot group {x} by {ends}")
     rows, (count, depth, width) = x.shape[0], map(expr.upper, matrices.shape)
-    for size, fixed in zip(
-        (*matrices.shape, x.shape[1], ends.numel), (count, depth, width, depth, count), strict=True
-    ):
+    sizes = *matrices.shape, x.shape[1], ends.numel
+    for size, fixed in zip(sizes, (count, depth, width, depth, count), strict=True):
         ir.require_equal(size, fixed, "the sizes of a grouped product's operands")
     if is_empty(x) or is_empty(matrices):
         return ir.full((rows, width), 0, x.dtype)
     ends = ir.cast(ir.checked_index(ends, rows + 1), DType.I32)
     starts = ir.narrow(ir.pad(ends, [1], [0]), 0, 0, count)
-    starts = ends - ir.checked_index(
-        ends - starts, rows + 1
-    )  # The same, but ends that descend fail the call.
+    # The same starts, but now ends that descend fail the call.
+    starts = ends - ir.checked_index(ends - starts, rows + 1)
     row = ir.unsqueeze(ir.iota(rows), 1)
     owners = ir.reduce("sum", ir.cast(starts <= row, DType.I32), [1]) - 1
     groups = Copy()(ir.concat([starts, ir.full([1], rows, DType.I32), owners], 0))
-    x = ir.broadcast_to(
-        Copy()(x) if isinstance(x.op, Map) else x, (rows, depth)
-    )  # Each row is read many times.
+    # Each row is read many times, so it is computed once into a buffer.
+    x = ir.broadcast_to(Copy()(x) if isinstance(x.op, Map) else x, (rows, depth))
     product = GroupedLinear(range(count))(x, _end_to_end(matrices, count * width, depth), groups)
     return ir.where(row < ir.select(ends, 0, -1), product, 0)
 

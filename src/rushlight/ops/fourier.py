@@ -45,13 +45,9 @@ def complex_to_real(z: Value, dims: Sequence[int], normalization: int, length: S
     """The last of `dims` holds half of a spectrum, whose other half is its mirrored conjugate."""
     *others, last = dims
     ir.require_le(length // 2 + 1, z.shape[last], "it needs {left} frequencies, but is given {right}")
-    real, imaginary = parts(
-        ir.move_axis(complex_to_complex(z, others, normalization, forward=False), last, -1)
-    )
+    half = ir.move_axis(complex_to_complex(z, others, normalization, forward=False), last, -1)
     k = ir.iota(length)
-    real, imaginary = (
-        ir.take(x, ir.apply("minimum", k, length - k), -1, checked=False) for x in (real, imaginary)
-    )
+    real, imaginary = (ir.take(x, ir.apply("minimum", k, length - k), -1, checked=False) for x in parts(half))
     whole = join(real, ir.where(2 * k > length, -imaginary, imaginary))
     return ir.move_axis(parts(complex_to_complex(whole, [-1], normalization, forward=False))[0], -1, last)
 

@@ -49,9 +49,8 @@ def select(x: Value, indices: Sequence[Value | None]) -> Selection:
     order = list(range(len(outer + shape + inner)))
     if skipped:  # Where the indexed axes are not neighbours, the indices' own axes come first.
         order[: first + len(shared)] = order[first : first + len(shared)] + order[:first]
-    return Selection(
-        tuple(map(expr.product, (outer, middle, inner))), positions, outer + shape + inner, order
-    )
+    folded = tuple(map(expr.product, (outer, middle, inner)))
+    return Selection(folded, positions, outer + shape + inner, order)
 
 
 def is_mask(index: Value) -> bool:

@@ -25,9 +25,8 @@ def constant_pad(x: Value, amounts: Sequence[Size], value: Number = 0) -> Value:
 def reflection_pad(x: Value, amounts: Sequence[Size]) -> Value:
     for axis, before, after in _by_axis(x, amounts):
         last = x.shape[axis] - 1
-        ir.require_le(
-            expr.maximum(before, after), last, "cannot reflect {left} elements where there are {right}"
-        )
+        widest = expr.maximum(before, after)
+        ir.require_le(widest, last, "cannot reflect {left} elements where there are {right}")
         distance = ir.apply("abs", _unbounded(x, axis, before, after))
         x = ir.take(x, last - ir.apply("abs", distance - last), axis, checked=False)
     return x

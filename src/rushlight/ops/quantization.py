@@ -107,12 +107,8 @@ def quantize_affine(
     dtype: DType,
 ) -> Value:
     fit = unreshaped(scales).op
-    if (
-        low is None
-        and dtype is not DType.I8
-        and isinstance(fit, FitCodes)
-        and (fit.low, fit.high) == INT8_RANGE
-    ):
+    is_fitted_to_int8 = isinstance(fit, FitCodes) and (fit.low, fit.high) == INT8_RANGE
+    if low is None and dtype is not DType.I8 and is_fitted_to_int8:
         raise UnsupportedError(f"the scales were chosen for int8, not {dtype}; pass quant_min and quant_max")
     return _quantize_blocks(x, block, scales, zeros, *_code_range(dtype, low, high))
 
@@ -186,12 +182,8 @@ def choose_qparams_per_token(x: Value, *_: object) -> list[Value]:
 def _as_int4(codes: Value) -> Value:
     """torchao keeps each 4-bit code of a weight in a byte."""
     stored = codes.op
-    if (
-        not isinstance(stored, Constant)
-        or codes.dtype is not DType.I8
-        or codes.rank != 2
-        or stored.shape[1] % 8
-    ):
+    is_byte_matrix = codes.dtype is DType.I8 and codes.rank == 2
+    if not isinstance(stored, Constant) or not is_byte_matrix or stored.shape[1] % 8:
         return codes
 
     def read() -> Array:
@@ -255,6 +247,5 @@ def _quantize_blocks(
     x: Value, block: Sequence[Size], scales: Value, zeros: Value | None, low: int, high: int
 ) -> Value:
     blocks, counts = _blocks(x, block)
-    return ir.reshape(
-        encode(blocks, ir.reshape(scales, counts), _per_block(zeros, counts), low, high), x.shape
-    )
+    codes = encode(blocks, ir.reshape(scales, counts), _per_block(zeros, counts), low, high)
+    return ir.reshape(codes, x.shape)

@@ -49,9 +49,8 @@ class Lowering:
         for position, annotation in enumerate(self.annotations[: len(coerced)]):
             coerced[position] = _coerced(coerced[position], annotation)
         returned = self.function(*coerced, **({"dtype": dtypes[0]} if self.takes_dtype else {}))
-        results = (
-            list(returned) if isinstance(returned, list | tuple) else [returned] * (1 + len(self.mutates))
-        )
+        is_bare = not isinstance(returned, list | tuple)
+        results = [returned] * (1 + len(self.mutates)) if is_bare else list(returned)
         for position, dtype in enumerate(dtypes[: len(results)]):
             if dtype is not None and isinstance(results[position], Value):
                 results[position] = cast(results[position], dtype)
@@ -115,9 +114,8 @@ def lower(name: str, arguments: Sequence[Any], dtypes: Sequence[DType | None]) -
     """Apply an op's lowering. Whatever goes wrong is reported under the op's name."""
     try:
         if name in COMPLEX_FORMS and any(map(is_complex, [*arguments, *dtypes])):
-            return replace(LOWERINGS[name], function=COMPLEX_FORMS[name], takes_dtype=False)(
-                arguments, dtypes
-            )
+            complex_form = replace(LOWERINGS[name], function=COMPLEX_FORMS[name], takes_dtype=False)
+            return complex_form(arguments, dtypes)
         return LOWERINGS[name](arguments, dtypes)
     except Error as error:
         raise type(error)(f"{name}: {error}") from None

@@ -118,12 +118,8 @@ def embedding_bag(
     bag = searchsorted(ir.checked_index(offsets, count + 1), ir.iota(count), right=True) - 1
     rows = ir.widen(ir.take(weight, indices))
     # The last bag runs to the end whatever the last offset says, but PyTorch's plain sums stop adding there.
-    if (
-        include_last_offset
-        and _BAG_MODES[mode] != "amax"
-        and padding_index < 0
-        and weight.dtype is not DType.F64
-    ):
+    is_plain_sum = _BAG_MODES[mode] != "amax" and padding_index < 0 and weight.dtype is not DType.F64
+    if include_last_offset and is_plain_sum:
         rows = ir.where(ir.unsqueeze(bag < bags, 1), rows, 0)
     is_padding = (bag < 0) | ir.apply("eq", indices, padding_index)
     bag = ir.where(is_padding, bags, ir.apply("minimum", bag, bags - 1))  # One more bag takes the padding.
@@ -145,9 +141,8 @@ def _reduce_into(
     combine = _COMBINES[reduction]
     if not include_self:  # Start from what changes nothing. For an extreme, any of the updates does.
         neutral = {"add": 0, "mul": 1}.get(combine)
-        x = ir.scatter(
-            x, folded, positions, updates if neutral is None else ir.full(updates.shape, neutral, x.dtype)
-        )
+        start = updates if neutral is None else ir.full(updates.shape, neutral, x.dtype)
+        x = ir.scatter(x, folded, positions, start)
     if reduction != "mean":
         return ir.scatter(x, folded, positions, updates, combine)
     totals = ir.reshape(ir.scatter(x, folded, positions, updates, combine), folded)

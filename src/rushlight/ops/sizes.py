@@ -209,9 +209,8 @@ def assert_true(condition: Operand, message: str = "") -> list[Value]:
 @lowers("aten.sym_constrain_range")
 def constrain_range(size: Operand, low: int | None = None, high: int | None = None) -> list[Value]:
     if isinstance(size, Value):
-        return assert_true(
-            sym_min(1 if low is None else le(low, size), 1 if high is None else le(size, high))
-        )
+        above, below = 1 if low is None else le(low, size), 1 if high is None else le(size, high)
+        return assert_true(sym_min(above, below))
     assert not isinstance(size, float)
     if low is not None:
         ir.require_le(low, size, "the model needs a number of at least {left}, but it is {right}")

@@ -110,9 +110,8 @@ def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
 
 def _fitted(function: Callable[[float], float], x: Value, low: float, high: float, *, degree: int) -> Value:
     """A smooth function from `low` to `high`, as the polynomial that meets it at Chebyshev's points."""
-    return _polynomial(
-        _coefficients(function, low, high, degree), (x - (low + high) / 2) * (2 / (high - low))
-    )
+    within_unit = (x - (low + high) / 2) * (2 / (high - low))
+    return _polynomial(_coefficients(function, low, high, degree), within_unit)
 
 
 @cache
@@ -135,9 +134,8 @@ def _erfinv_ratio(below: Value, above: Value) -> Value:
     depth = -ir.apply("log", below * above)
     middle = _fitted(_ratio_at_depth, depth, 0, _TAIL, degree=8)
     tail = _fitted(_ratio_in_tail, ir.apply("rsqrt", depth), _DEEPEST**-0.5, _TAIL**-0.5, degree=9)
-    return ir.where(
-        depth < _TAIL, middle, ir.where(ir.apply("isinf", depth), depth, tail * ir.apply("sqrt", depth))
-    )
+    far = ir.where(ir.apply("isinf", depth), depth, tail * ir.apply("sqrt", depth))
+    return ir.where(depth < _TAIL, middle, far)
 
 
 def _ratio_at_depth(depth: float) -> float:

@@ -32,9 +32,8 @@ def adamw_step(
 ) -> list[Value]:
     *moments, gradient = (ir.reshape(x, parameter.shape) for x in (average, square, gradient))
     numbers = map(ir.widen, (lr, correction1, correction2))
-    return 2 * [
-        *in_place(AdamW((beta1, beta2), eps, weight_decay), [parameter, *moments], gradient, *numbers)
-    ]
+    stepped = in_place(AdamW((beta1, beta2), eps, weight_decay), [parameter, *moments], gradient, *numbers)
+    return [*stepped, *stepped]  # As the results, and then as what the changed arguments hold.
 
 
 @lowers("et_vk.fused_ce")
@@ -97,11 +96,7 @@ def linear_cross_entropy(
 
 def _by_row(scales: Value, weight: Value, group: int) -> Value:
     """The exporter stores scales as `[K / group, N]`, and may pad N."""
-    if (
-        weight.rank != 2
-        or scales.rank != 2
-        or group < 1
-        or not expr.provably_le(weight.shape[0], scales.shape[1])
-    ):
+    are_matrices = weight.rank == scales.rank == 2
+    if not are_matrices or group < 1 or not expr.provably_le(weight.shape[0], scales.shape[1]):
         raise ShapeError(f"the scales {scales} do not fit the weight {weight} in groups of {group}")
     return ir.transpose(ir.narrow(scales, 1, 0, weight.shape[0]))

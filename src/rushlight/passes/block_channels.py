@@ -56,13 +56,11 @@ def _blocked_patches(patches: Value) -> tuple[Value, Size] | None:
     blocked = Copy()(cast(transpose(reshape(images, (batch * blocks, _CHANNELS, pixels))), DType.F16))
     steps = [_CHANNELS * stride for stride in view.strides[2:]]
     strides = [channels * pixels, *steps[spatial:], _CHANNELS * pixels, *steps[:spatial], 1]
-    return reshape(
-        strided(blocked, [batch, *places, blocks, *taps, _CHANNELS], strides), patches.shape
-    ), expr.product(taps)
+    stand_in = strided(blocked, [batch, *places, blocks, *taps, _CHANNELS], strides)
+    return reshape(stand_in, patches.shape), expr.product(taps)
 
 
 def _blocked_filters(filters: Value, taps: Size) -> Value:
     shared = narrow(filters, 0, 0, 1)
-    return broadcast_to(
-        reshape(transpose(reshape(shared, (-1, _CHANNELS, taps))), shared.shape), filters.shape
-    )
+    blocked = transpose(reshape(shared, (-1, _CHANNELS, taps)))
+    return broadcast_to(reshape(blocked, shared.shape), filters.shape)

@@ -14,9 +14,8 @@ def decompose(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
         for node in graph.nodes():
             if isinstance(node.op, Composite) and not has_kernel(node):
                 parts = node.op.decompose(*node.inputs)
-                replacements.update(
-                    zip(node.outputs, parts if isinstance(parts, list) else [parts], strict=True)
-                )
+                results = parts if isinstance(parts, list) else [parts]
+                replacements.update(zip(node.outputs, results, strict=True))
         if not replacements:
             return graph
         graph = substitute(graph, replacements)

@@ -12,6 +12,7 @@ from rushlight.ir.movement import Write
 from rushlight.ir.reductions import Norm
 from rushlight.ir.views import layout, reshape, unreshaped
 
+# The bindings of the rotated q, the two caches and the fault buffer.
 _RESULTS_AND_FAULT = 4
 
 

@@ -16,14 +16,9 @@ def fuse_norms(graph: Graph) -> Graph:
     readers = Counter(node.inputs[0] for node in products)
     replacements: dict[Value, Value] = {}
     for node in products:
+        assert isinstance(node.op, Linear)
         x, weight = node.inputs
-        if (
-            isinstance(node.op, Linear)
-            and isinstance(x.op, Norm)
-            and not x.op.center
-            and uses[x] == readers[x]
-        ):
-            replacements[node.outputs[0]] = replace(node.op, norm_eps=x.op.eps)(
-                x.inputs[0], weight, x.inputs[1]
-            )
+        if isinstance(x.op, Norm) and not x.op.center and uses[x] == readers[x]:
+            rows, gain = x.inputs
+            replacements[node.outputs[0]] = replace(node.op, norm_eps=x.op.eps)(rows, weight, gain)
     return substitute(graph, replacements)

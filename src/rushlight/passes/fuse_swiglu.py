@@ -27,10 +27,8 @@ def fuse_swiglu(graph: Graph, binding_bytes: int) -> Graph:
             and weights.can_stack(matrices, binding_bytes)
             and _is_private(result, (gate, up), uses)
         ):
-            replacements[result] = reshape(
-                Linear(gated=True, activation=activation)(gate.inputs[0], weights.stack(matrices)),
-                result.shape,
-            )
+            fused = Linear(gated=True, activation=activation)(gate.inputs[0], weights.stack(matrices))
+            replacements[result] = reshape(fused, result.shape)
     return substitute(graph, replacements)
 
 

@@ -52,9 +52,8 @@ def _taken_early(lookup: Value, uses: Counter[Value]) -> Value | None:
 
     for value in reversed(narrowed):
         operands = _row_operands(value, count)
-        taken[value] = _on_rows(
-            value, [rows_of(x) if i in operands else x for i, x in enumerate(value.inputs)]
-        )
+        inputs = [rows_of(x) if position in operands else x for position, x in enumerate(value.inputs)]
+        taken[value] = _on_rows(value, inputs)
     return reshape(taken[table], lookup.shape)
 
 
@@ -64,6 +63,7 @@ def _row_operands(value: Value, count: expr.Size) -> tuple[int, ...]:
         return tuple(range(len(value.inputs)))
     if isinstance(value.op, Linear | Norm) and value.shape[0] == count:
         return (0,)
+    # Attention has a query, a position and a lane for each row.
     return (0, 3, 4) if isinstance(value.op, PagedAttention) and value.shape[1] == count else ()
 
 
@@ -74,8 +74,6 @@ def _on_rows(value: Value, operands: list[Value]) -> Value:
         return value.op(*operands)
     q, keys, values, positions, lanes, pages, segments, sinks = operands
     rows = q.shape[0]
-    q, positions, lanes = (
-        reshape(q, (1, rows, *value.inputs[0].shape[2:])),
-        *(reshape(x, [rows]) for x in (positions, lanes)),
-    )
+    q = reshape(q, (1, rows, *value.inputs[0].shape[2:]))
+    positions, lanes = reshape(positions, [rows]), reshape(lanes, [rows])
     return value.op(q, keys, values, positions, lanes, pages, narrow(segments, 0, 0, 0), sinks)

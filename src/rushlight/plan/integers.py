@@ -57,9 +57,9 @@ class Assembler:
 
     def _term(self, monomial: Sequence[Atom], factor: int) -> int:
         factors = [self._atom(atom) for atom in monomial]
-        return self._fold(
-            "mul", factors if factor == 1 and factors else [self._emit("const", factor), *factors]
-        )
+        if factor != 1 or not factors:
+            factors.insert(0, self._emit("const", factor))
+        return self._fold("mul", factors)
 
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Symbol):

@@ -105,9 +105,8 @@ def _report(runs: Mapping[str, Callable[[Device], Outcome | None]], options: arg
             if verdict != "passed" or not options.quiet:
                 heading = f"{verdict} {name} ({time.process_time() - start:.1f} s of CPU)"
                 print(heading, *(outcome.problems if outcome else ()), sep="\n    ", flush=True)
-        print(
-            f"{device}:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()) or "no cases"
-        )
+        summary = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+        print(f"{device}: {summary or 'no cases'}")
     return bool(verdicts["passed"]) and not verdicts["failed"]
 
 

@@ -25,4 +25,4 @@ def with_table(page: str) -> str:
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    path.write_text(with_table(path.read_text()))
+    path.write_text(with_table(path.read_text("utf-8")), "utf-8")

@@ -36,9 +36,8 @@ def through_autograd(
         partition_fn=_partition,
         decompositions=rules,
     )
-    with sdpa_kernel(
-        SDPBackend.MATH
-    ):  # The other backends are ops of one device. The passes fuse this again.
+    # The other backends are ops of one device. The passes fuse this one again.
+    with sdpa_kernel(SDPBackend.MATH):
         return backend(module, examples)
 
 
@@ -47,11 +46,8 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
 
     What it saved instead would cross to the host on every call, though few callers ever go backward.
     """
-    is_random = any(
-        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in joint.graph.nodes
-    )
-    changes_inputs = any(
-        isinstance(x, InputMutationAOTOutput) for x in joint.graph.output_node().meta["desc"]
-    )
+    graph = joint.graph
+    is_random = any(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in graph.nodes)
+    changes_inputs = any(isinstance(x, InputMutationAOTOutput) for x in graph.output_node().meta["desc"])
     with config.patch(activation_memory_budget=1.0 if is_random or changes_inputs else 0.0):
         return min_cut_rematerialization_partition(joint, inputs, **options)

@@ -37,10 +37,9 @@ class Methods:
         }
         ops = (node.op for graph in graphs.values() for node in graph.nodes())
         states = {op for op in ops if isinstance(op, ir.State)}
+        # One name has two types where one method has a KV cache and another a plain buffer.
         if cache_dtype is not DType.F32 and len(states) > len({state.name for state in states}):
-            return self.trace(
-                DType.F32, ceilings
-            )  # One method has a KV cache where another has a plain buffer.
+            return self.trace(DType.F32, ceilings)
         return graphs
 
 
@@ -54,10 +53,9 @@ def _prepare_each(modules: Mapping[Any, Any], **options: Any) -> dict[str, Prepa
             )
     prepared = {}
     for name, module in modules.items():
+        own = {option: (given or {}).get(name) for option, given in options.items()}
         try:
-            prepared[name] = Prepared(
-                module, **{key: (given or {}).get(name) for key, given in options.items()}
-            )
+            prepared[name] = Prepared(module, **own)
         except Error as error:
             raise type(error)(f"the method {name}: {error}") from error
     return prepared

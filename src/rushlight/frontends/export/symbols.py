@@ -120,9 +120,8 @@ class Symbols:
         if others or not (factor.is_Integer and formula == factor * symbol + offset):
             raise UnsupportedError(f"the size {formula} is too intricate; give its axis a Dim of its own")
         self._known[symbol] = (size - int(offset)) // int(factor)
-        ir.require_le(
-            size, self.value(number), f"a size of {{left}} is not of the form {factor} * n + {offset}"
-        )
+        message = f"a size of {{left}} is not of the form {factor} * n + {offset}"
+        ir.require_le(size, self.value(number), message)
 
     def value(self, number: Any) -> Any:
         """An integer or a truth is a size. A float, which no shape can need, is a 0-d tensor."""

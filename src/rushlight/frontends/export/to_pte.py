@@ -51,9 +51,8 @@ def _with_lasting_assertions(program: ExportedProgram) -> ExportedProgram:
         with draft.graph.inserting_before(output):
             fails = draft.call(aten.logical_not.default, draft.call(aten.reshape.default, node.args[0], [1]))
             index = draft.call(aten._to_copy.default, fails, dtype=torch.int64)
-            picked = draft.call(
-                aten.reshape.default, draft.call(aten.index_select.default, fails, 0, index), []
-            )
+            looked_up = draft.call(aten.index_select.default, fails, 0, index)
+            picked = draft.call(aten.reshape.default, looked_up, [])
             results[tensors[-1]] = draft.call(aten.where.self, picked, *[results[tensors[-1]]] * 2)
     output.args = (tuple(results),)
     return draft.finish()

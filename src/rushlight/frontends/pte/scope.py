@@ -74,9 +74,8 @@ class Scope:
             case Tensor() if _place(record):
                 return ir.reshape(self._values[self._base(position)], record.shape)
             case Tensor() if record.data is not None or 0 in record.shape:
-                self._values[position] = ir.cast(
-                    stored(record), self._widened.get(record.dtype, record.dtype)
-                )
+                dtype = self._widened.get(record.dtype, record.dtype)
+                self._values[position] = ir.cast(stored(record), dtype)
                 return self._values[position]
             case Tensor() | SymInt() | References():
                 raise FormatError("it is damaged: a value is read before it is computed")
@@ -130,9 +129,9 @@ class Scope:
         bases = [self._base(position, cache=name.endswith("cache")) for position in mutated]
         operands = [self.get(position) for position in arguments]
         records = list(map(self.record, results))
-        current_trace().capacity = max(
-            (n for x in records if isinstance(x, Tensor) for n in x.shape), default=0
-        )
+        # The file's bounds on the results are the room for any size that depends on data.
+        bounds = [size for record in records if isinstance(record, Tensor) for size in record.shape]
+        current_trace().capacity = max(bounds, default=0)
         values = lower(name, operands, [self.dtype(position) for position in results])
         count = len(values) - len(mutated)
         if values and not 0 <= count - len(results) <= (0 if mutated else _SPARE_RESULTS):
