@@ -46,10 +46,6 @@ class Tensor:
             )
 
     @property
-    def mutable(self) -> bool:
-        return self.place is not None
-
-    @property
     def nbytes(self) -> int:
         """Each row of int4 codes starts at a whole byte."""
         return math.prod(self.shape[:-1]) * -(-math.prod(self.shape[-1:]) * self.dtype.bits // 8)

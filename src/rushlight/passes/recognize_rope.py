@@ -24,9 +24,7 @@ def _rope(value: Value) -> Value | None:
     for straight, crossed in either_way(value, "add"):
         for x, cos in either_way(straight, "mul"):
             for turned, sin in either_way(crossed, "mul"):
-                fits = (
-                    x.type == turned.type == value.type and is_position_table(cos) and is_position_table(sin)
-                )
+                fits = x.type == turned.type == value.type and all(map(is_position_table, (cos, sin)))
                 if fits and _is_turned(turned, x):
                     return Rope(interleaved=False)(x, position_table(cos), position_table(sin))
     return None
