@@ -9,19 +9,10 @@ const canvas = document.querySelector("canvas").getContext("2d", { alpha: false,
 async function pixelsOf(file) {
   const picture = await createImageBitmap(file);
   const side = Math.min(picture.width, picture.height);
+  const [left, top] = [(picture.width - side) / 2, (picture.height - side) / 2];
   canvas.reset();
   canvas.imageSmoothingQuality = "high";
-  canvas.drawImage(
-    picture,
-    (picture.width - side) / 2,
-    (picture.height - side) / 2,
-    side,
-    side,
-    0,
-    0,
-    SIDE,
-    SIDE,
-  );
+  canvas.drawImage(picture, left, top, side, side, 0, 0, SIDE, SIDE);
   return { data: canvas.getImageData(0, 0, SIDE, SIDE).data, shape: [SIDE, SIDE, 4] };
 }
 

@@ -651,11 +651,9 @@ class Method {
               `the model's loops did not end within ${limit} rounds; if they would, set loopLimit higher`,
             );
           }
-          position = command.back;
-          symbols[command.counter] = Math.min(
-            symbols[command.counter] + 1,
-            method.symbols[command.counter].high,
-          );
+          const { back, counter } = command;
+          position = back;
+          symbols[counter] = Math.min(symbols[counter] + 1, method.symbols[counter].high);
         }
         registers = runIntegers(method.program, symbols);
       }
@@ -849,11 +847,8 @@ function checkedSize(size, { low, high, is_capacity }) {
 /** @param {Stored.Method} method @param {number[]} registers */
 function checkOutputSizes(method, registers) {
   for (const port of method.outputs) {
-    if (
-      "value" in port ||
-      port.shape.every((r, axis) => 0 <= registers[r] && registers[r] <= port.largest[axis])
-    )
-      continue;
+    if ("value" in port) continue;
+    if (shapeOf(port, registers).every((size, axis) => 0 <= size && size <= port.largest[axis])) continue;
     throw new RushlightError("format", "the plan is invalid: an output's size is outside its bound");
   }
 }
@@ -922,8 +917,9 @@ function arrayOf(dtype) {
 /** @param {Api.Input} given @param {Stored.Port} port @param {string} name @returns {Numbers | null} */
 function encode(given, { dtype, storage, largest, below }, name) {
   const { data, shape } = given ?? {};
-  if (!data || !Array.isArray(shape) || !shape.every(Number.isInteger))
+  if (!data || !Array.isArray(shape) || !shape.every(Number.isInteger)) {
     refuse(`${name} must be { data, shape }`);
+  }
   if (shape.length !== largest.length) {
     refuse(`${name} has shape [${shape}], but must have rank ${largest.length}, as in [${largest}]`);
   }
@@ -974,16 +970,14 @@ function inWholeWords(data) {
 }
 
 /** @param {Stored.Port} port @param {number[]} registers */
-function liveBytes({ storage, shape }, registers) {
-  const width = storage === "bfloat16" ? 2 : arrayOf(storage).BYTES_PER_ELEMENT;
-  return roundUp(
-    width *
-      lengthOf(
-        storage,
-        shape.map((register) => registers[register]),
-      ),
-    4,
-  );
+function shapeOf({ shape }, registers) {
+  return shape.map((register) => registers[register]);
+}
+
+/** @param {Stored.Port} port @param {number[]} registers */
+function liveBytes(port, registers) {
+  const width = port.storage === "bfloat16" ? 2 : arrayOf(port.storage).BYTES_PER_ELEMENT;
+  return roundUp(width * lengthOf(port.storage, shapeOf(port, registers)), 4);
 }
 
 /** How many numbers a tensor's array holds. @param {Stored.Port["storage"]} storage @param {readonly number[]} shape */
@@ -992,8 +986,9 @@ function lengthOf(storage, shape) {
 }
 
 /** @param {ArrayBuffer} bytes @param {Stored.Port} port @param {number[]} registers @returns {Api.Tensor} */
-function decode(bytes, { dtype, storage, shape: sizes }, registers) {
-  const shape = sizes.map((register) => registers[register]);
+function decode(bytes, port, registers) {
+  const { dtype, storage } = port;
+  const shape = shapeOf(port, registers);
   if (storage === "bfloat16") {
     const widened = Uint32Array.from(new Uint16Array(bytes, 0, product(shape)), (half) => half << 16);
     return { data: new Float32Array(widened.buffer), shape };

@@ -3,9 +3,12 @@
 import { Decoder } from "./decoder.js";
 import { Template } from "./huggingface/jinja.js";
 import { Tokenizer } from "./huggingface/tokenizers.js";
+import { fetchJson } from "./page.js";
 import { load } from "./rushlight.js";
 import { TextStream } from "./text.js";
 import { splitThinking } from "./thinking.js";
+
+/** @import { Program } from "./rushlight.js" */
 
 /** @typedef {{ role: string, content: string }} Message */
 
@@ -57,13 +60,13 @@ export class Assistant {
   #decoder;
   #isWriting = false;
 
-  /** The text files load beside the program, so it may be a promise. @param {Awaitable<import("./rushlight.js").Program>} program */
+  /** The text files load beside the program, so it may be a promise. @param {Program | Promise<Program>} program */
   static async load(program) {
     const parts = await Promise.all([program, fetchJson("chat.json"), fetchJson("tokenizer.json")]);
     return new Assistant(...parts);
   }
 
-  /** @param {import("./rushlight.js").Program} program @param {Settings} settings @param {object} tokenizer */
+  /** @param {Program} program @param {Settings} settings @param {object} tokenizer */
   constructor(program, settings, tokenizer) {
     this.settings = settings;
     this.#decoder = new Decoder(program, settings.decoder);
@@ -87,11 +90,8 @@ export class Assistant {
    */
   async *reply(messages, options = {}) {
     const { maxTokens = 1, temperature = 0 } = options;
-    if (
-      !Array.isArray(messages) ||
-      !messages.length ||
-      messages.some((m) => typeof m?.content !== "string")
-    ) {
+    const areTexts = Array.isArray(messages) && messages.every((each) => typeof each?.content === "string");
+    if (!areTexts || !messages.length) {
       throw new Error('messages must be a list such as [{ role: "user", content: "Hi" }]');
     }
     if (!(Number.isInteger(maxTokens) && maxTokens > 0 && temperature >= 0 && temperature <= 1e6)) {
@@ -140,16 +140,5 @@ export class Assistant {
       yield { text, ...splitThinking(marked, thinking, finishReason !== null), tokens, finishReason };
       if (finishReason) return;
     }
-  }
-}
-
-/** @template T @typedef {T | Promise<T>} Awaitable */
-
-/** @param {string} name */
-async function fetchJson(name) {
-  try {
-    return await (await fetch(new URL(name, import.meta.url), { cache: "no-cache" })).json();
-  } catch (cause) {
-    throw new Error(`cannot read ${name}; reload the page, or upload the bundle's whole folder`, { cause });
   }
 }

@@ -2,7 +2,7 @@
 
 import { Assistant } from "./assistant.js";
 import { showMarkdown } from "./markdown.js";
-import { find, loadWithProgress, make, showError } from "./page.js";
+import { find, loadWithProgress, make, showError, showName } from "./page.js";
 
 const scroller = find("main", "scroller");
 const log = find("div", "messages");
@@ -41,11 +41,8 @@ function describeSpeed(count, seconds) {
 
 /** @param {Assistant} assistant @param {string} content */
 async function ask(assistant, content) {
-  const question = make(
-    "article",
-    { className: "user" },
-    make("p", { className: "text", dir: "auto" }, content),
-  );
+  const typed = make("p", { className: "text", dir: "auto" }, content);
+  const question = make("article", { className: "user" }, typed);
   const summary = make("summary", {});
   const thoughts = make("p", { dir: "auto" });
   const thinking = make("details", { hidden: "hidden" }, summary, thoughts);
@@ -98,7 +95,7 @@ async function ask(assistant, content) {
 
 /** @param {Assistant} assistant */
 function start(assistant) {
-  document.title = find("h1", "name").textContent = assistant.settings.name;
+  showName(assistant.settings.name);
   if (assistant.settings.template === null) field.placeholder = "Write a text for the model to continue";
   else suggestions.hidden = false;
 
@@ -117,8 +114,8 @@ function start(assistant) {
 composer.addEventListener("submit", (event) => event.preventDefault());
 field.addEventListener("keydown", (event) => {
   // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches)
-    return;
+  const isPhone = matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || isPhone) return;
   event.preventDefault();
   composer.requestSubmit();
 });

@@ -29,9 +29,8 @@ export class Embedder {
 
   /** @param {Program | Promise<Program>} [program] By default, the bundle that holds this file. */
   static async load(program = load(new URL(".", import.meta.url))) {
-    return new Embedder(
-      ...(await Promise.all([program, fetchJson("embed.json"), fetchJson("tokenizer.json")])),
-    );
+    const parts = await Promise.all([program, fetchJson("embed.json"), fetchJson("tokenizer.json")]);
+    return new Embedder(...parts);
   }
 
   /** @param {Program} program @param {Settings} settings @param {object} tokenizer */
@@ -66,11 +65,8 @@ export class Embedder {
     while (waiting.length) {
       const length = Math.max(waiting[0].ids.length, shortest);
       const batch = waiting.splice(0, Math.floor(mostTokens / length));
-      const vectors = await this.#run(
-        batch.map(({ ids }) => ids),
-        length,
-        unpooled,
-      );
+      const rows = batch.map(({ ids }) => ids);
+      const vectors = await this.#run(rows, length, unpooled);
       for (const [row, { place, truncated }] of batch.entries()) {
         embeddings[place] = { vector: vectors[row], truncated };
       }

@@ -1,7 +1,7 @@
 // The search page: it ranks the passages of a text by their likeness to a question.
 
 import { cosine, Embedder } from "./embedder.js";
-import { find, loadWithProgress, make, showError } from "./page.js";
+import { find, loadWithProgress, make, showError, showName } from "./page.js";
 
 const SHOWN = 8;
 // In characters. A vector says less about each sentence as a passage grows.
@@ -94,7 +94,7 @@ document.ondrop = (event) => {
 
 try {
   const embedder = await Embedder.load(loadWithProgress());
-  document.title = find("h1", "name").textContent = embedder.settings.name;
+  showName(embedder.settings.name);
   button.disabled = false;
   find("form", "search").onsubmit = async (event) => {
     event.preventDefault();

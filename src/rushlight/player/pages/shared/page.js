@@ -30,6 +30,11 @@ export function showError(error) {
   notice.hidden = !message;
 }
 
+/** As the page's title and its heading. @param {string} name */
+export function showName(name) {
+  document.title = find("h1", "name").textContent = name;
+}
+
 export async function loadWithProgress() {
   const panel = find("div", "loading");
   /** @param {import("./rushlight.js").Progress} progress */
@@ -42,8 +47,8 @@ export async function loadWithProgress() {
   };
   try {
     const program = await load(new URL(".", import.meta.url), { onProgress });
-    find("p", "where").textContent =
-      `Runs on this device's ${program.profile === "software" ? "CPU" : "GPU"}`;
+    const processor = program.profile === "software" ? "CPU" : "GPU";
+    find("p", "where").textContent = `Runs on this device's ${processor}`;
     return program;
   } finally {
     panel.hidden = true;

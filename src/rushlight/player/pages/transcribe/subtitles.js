@@ -4,8 +4,9 @@
 export function subtitles(segments, format) {
   const cues = segments.map(({ start, end, text }, index) => {
     const [line, times] = [text.replace(/\s+/g, " "), `${clock(start)} --> ${clock(end)}`];
-    if (format === "srt")
+    if (format === "srt") {
       return `${index + 1}\n${times.replaceAll(".", ",")}\n${line.replaceAll("-->", "→")}\n`;
+    }
     return `${times}\n${line.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;")}\n`;
   });
   return (format === "vtt" ? ["WEBVTT\n", ...cues] : cues).join("\n");

@@ -1,6 +1,6 @@
 // The page that transcribes a file or the microphone.
 
-import { find, loadWithProgress, make, showError } from "./page.js";
+import { find, loadWithProgress, make, showError, showName } from "./page.js";
 import { clock, subtitles } from "./subtitles.js";
 import { Transcriber } from "./transcriber.js";
 
@@ -114,7 +114,7 @@ document.ondragover = document.ondrop = (event) => event.preventDefault();
 
 try {
   const transcriber = await Transcriber.load(loadWithProgress());
-  document.title = find("h1", "name").textContent = transcriber.settings.name;
+  showName(transcriber.settings.name);
   const options = transcriber.languages.map((code) => new Option(languageNames.of(code), code));
   language.append(...options.sort((a, b) => a.text.localeCompare(b.text)));
   language.hidden = options.length === 1;

@@ -80,8 +80,9 @@ export class Transcriber {
     if (language !== null && !this.languages.includes(language)) {
       throw new Error(`language must be one of ${this.languages.join(" ")}, not "${language}"`);
     }
-    if (task !== "transcribe" && !Object.hasOwn(tokens.tasks, task))
+    if (task !== "transcribe" && !Object.hasOwn(tokens.tasks, task)) {
       throw new Error(`this model cannot ${task}`);
+    }
     const all = audio instanceof Float32Array ? audio : await decodeAudio(audio, sample_rate);
     /** @type {Segment[]} */
     const segments = [];
@@ -146,12 +147,8 @@ export class Transcriber {
       signal?.throwIfAborted();
       for (; submitted < Math.min(position + ahead, context - 1); submitted++) {
         const rule = submitted < prompt.length ? rules.first_timed : rules.timed;
-        const step = this.#step(
-          prompt[submitted],
-          rule,
-          submitted,
-          submitted < prompt.length - 1 ? [] : [HISTORY, LOGPROB],
-        );
+        const outputs = submitted < prompt.length - 1 ? [] : [HISTORY, LOGPROB];
+        const step = this.#step(prompt[submitted], rule, submitted, outputs);
         step.catch(() => {}); // Those that run past the end are never awaited.
         running.push(step);
       }
