@@ -99,9 +99,8 @@ def test_reranking(client, reranker):
     )
     assert [result["index"] for result in reply["results"] if result["truncated"]] == [2]
     assert reply["usage"]["total_tokens"] == sum(len(pair.ids) for pair in reranker.tokenize("a cat", TEXTS))
-    [best] = fetch(client, "POST", "/v1/rerank", asked | {"top_n": 1, "return_documents": True}).json[
-        "results"
-    ]
+    asked |= {"top_n": 1, "return_documents": True}
+    [best] = fetch(client, "POST", "/v1/rerank", asked).json["results"]
     assert best["document"] == {"text": TEXTS[order[0]]}
 
 

@@ -56,9 +56,8 @@ def batch(
                 yield from answer_lines(lines, catalog)
         else:  # An actor has a working folder of its own.
             paths = {name: _absolute(command.params[name]) for name in ("model", "data", "tokenizer", "lora")}
-            yield from answer_on_ray(
-                lines, ray, partial(open_catalog, command.params | paths), adapter, library
-            )
+            open_on_actor = partial(open_catalog, command.params | paths)
+            yield from answer_on_ray(lines, ray, open_on_actor, adapter, library)
 
     tally = run_batch(requests, output, names_of(model), answer)
     earlier = f", {tally.earlier} from an earlier run" if tally.earlier else ""

@@ -66,14 +66,13 @@ def bench(
             raise InputError("a .pte runs one sequence at a time; leave --parallel out")
         usual = usual.within(engine.layout.context // sequences)
         tokens, repeats = tokens or usual.tokens, repeats or usual.repeats
-        lengths, depths = (
-            (prefill or (), decode or ()) if prefill or decode else (usual.lengths, usual.depths)
-        )
+        if not (prefill or decode):
+            prefill, decode = list(usual.lengths), list(usual.depths)
         note = " (random weights)" if has_random_weights(model) else ""
         print(f"{model}{note} on {device.name}, median of {repeats}")
-        for length in lengths:
+        for length in prefill or ():
             _report(f"prefill of {length}", measure.prefill_rate(engine, length, repeats=repeats))
-        for depth in depths:
+        for depth in decode or ():
             rate = measure.decode_rate(
                 engine, depth, tokens=tokens, sequences=sequences, sampling=sampling, repeats=repeats
             )

@@ -105,9 +105,8 @@ def _port(port: Port | Literal, method: Method) -> str:
         return repr(port.value)
 
     def is_fixed(register: int) -> bool:
-        return (
-            register >= len(method.symbols) and method.program[register - len(method.symbols)].op == "const"
-        )
+        instruction = register - len(method.symbols)  # The symbols' registers come first.
+        return instruction >= 0 and method.program[instruction].op == "const"
 
     sizes = [f"{'' if is_fixed(r) else '<='}{most}" for r, most in zip(port.shape, port.largest, strict=True)]
     return f"{port.dtype}[{', '.join(sizes)}]"

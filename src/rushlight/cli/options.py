@@ -20,7 +20,7 @@ Precision = Annotated[str, typer.Option(metavar="f32|f16", help="The precision o
 KvCache = Annotated[str, typer.Option(metavar="f16|f32", help="How keys and values are stored.")]
 
 Adapter = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Part of an adapter's name. By default, the best.")
+    str | None, typer.Option(metavar="NAME", help="A number, or part of a name. By default, the best.")
 ]
 Profile = Annotated[str, typer.Option(metavar="native|fast|baseline", help="The limits to compile for.")]
 Library = Annotated[

@@ -68,13 +68,8 @@ def _send_or_break(event: KeyPressEvent) -> None:
 
 def show_reply(stream: Stream) -> None:
     console, started = Console(highlight=False), 0.0
-    with (
-        _closed_by_ctrl_c(stream),
-        _without_echo(),
-        Live(
-            Text("\N{HORIZONTAL ELLIPSIS}", "dim"), console=console, auto_refresh=False, transient=True
-        ) as live,
-    ):
+    live = Live(Text("\N{HORIZONTAL ELLIPSIS}", "dim"), console=console, auto_refresh=False, transient=True)
+    with _closed_by_ctrl_c(stream), _without_echo(), live:
         view = ReplyView(live)
         try:
             for delta in stream.deltas():
@@ -83,9 +78,8 @@ def show_reply(stream: Stream) -> None:
         finally:
             view.finish()
     if (count := len(stream.completion.tokens)) > 1:
-        console.print(
-            Text(f"{count} tokens, {(count - 1) / (time.perf_counter() - started):.1f} a second", "dim")
-        )
+        rate = (count - 1) / (time.perf_counter() - started)
+        console.print(Text(f"{count} tokens, {rate:.1f} a second", "dim"))
     console.print()
 
 

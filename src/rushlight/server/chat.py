@@ -117,7 +117,7 @@ class _ChatJob(ChoicesJob):
             if fields or delta.logprobs:
                 yield {"delta": fields, **self._logprobs(delta.logprobs)}
 
-    def nothing(self) -> Json:
+    def last_piece(self) -> Json:
         return {"delta": {}}
 
     def _texts(self, read: Delta | Completion) -> Json:

@@ -55,7 +55,7 @@ class ChoicesJob(GenerationJob):
         """The same, for each chunk of one choice."""
         raise NotImplementedError
 
-    def nothing(self) -> Json:
+    def last_piece(self) -> Json:
         """The same, for the chunk that has the finish reason."""
         raise NotImplementedError
 
@@ -84,7 +84,7 @@ class ChoicesJob(GenerationJob):
     def _read(self, index: int, stream: Stream) -> Iterator[Json]:
         if self.is_streamed:
             yield from (self.chunk(index, fields) for fields in self.pieces(self.deltas(stream)))
-            yield self.chunk(index, self.nothing(), stream.completion.finish_reason)
+            yield self.chunk(index, self.last_piece(), stream.completion.finish_reason)
         else:
             for _ in self.deltas(stream):
                 pass

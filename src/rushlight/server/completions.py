@@ -50,7 +50,7 @@ class _ContinuationJob(ChoicesJob):
         describe = self._describer()
         return ({"text": delta.text, "logprobs": describe(delta.logprobs)} for delta in deltas)
 
-    def nothing(self) -> Json:
+    def last_piece(self) -> Json:
         return {"text": ""}
 
     def _describer(self) -> Callable[[Sequence[Logprob]], Json | None]:

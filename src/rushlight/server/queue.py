@@ -28,9 +28,8 @@ class RequestQueue:
     async def prepare(self, make: Callable[[], Job], *, is_large: bool) -> Job:
         """Large requests take turns, which bounds their memory, and no small one waits behind them."""
         self._check_room(1)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._large if is_large else self._small, make
-        )
+        threads = self._large if is_large else self._small
+        return await asyncio.get_running_loop().run_in_executor(threads, make)
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:

@@ -119,7 +119,9 @@ def _path(location: Sequence[int | str], value: Any, is_missing: bool) -> list[s
     """A location without the parts that name the members of unions."""
     path = []
     for step in location[: -1 if is_missing else None]:
-        if step in value if isinstance(value, dict) else isinstance(value, list) and isinstance(step, int):
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and isinstance(step, int)
+        if is_key or is_index:
             value = value[step]
             path.append(str(step))
     return [*path, str(location[-1])] if is_missing else path

@@ -58,9 +58,8 @@ class ResponseJob(GenerationJob):
             yield self.event(_event(kind, response=self._response("in_progress")))
 
     def event(self, content: Json) -> str:
-        return f"event: {content['type']}\n" + super().event(
-            content | {"sequence_number": next(self._numbers)}
-        )
+        numbered = content | {"sequence_number": next(self._numbers)}
+        return f"event: {content['type']}\n" + super().event(numbered)
 
     def closing(self) -> Iterator[str]:
         yield self.event(_event(self._status(), response=self._response(self._status())))

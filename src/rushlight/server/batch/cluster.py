@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from operator import attrgetter
 from typing import Any
 
 from rushlight.core.errors import DeviceError, Error
@@ -89,13 +90,8 @@ def adapter_of_gpu(gpu: str, library: str | None) -> int:
 
     A card is listed once for each library and backend, so only those listed as the best one is are counted.
     """
-    best = choose_adapter(None, library)
-    cards = [
-        number
-        for number, adapter in enumerate(all_adapters())
-        if (adapter.library.name, adapter.backend, adapter.kind)
-        == (best.library.name, best.backend, best.kind)
-    ]
+    best, listed_as = choose_adapter(None, library), attrgetter("library.name", "backend", "kind")
+    cards = [number for number, each in enumerate(all_adapters()) if listed_as(each) == listed_as(best)]
     if not gpu.isdecimal() or int(gpu) >= len(cards):
         raise DeviceError(
             f"Ray gave it GPU {gpu}, but WebGPU finds {len(cards)} like {best.name} on that node; "
