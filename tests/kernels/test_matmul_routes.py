@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import rushlight
 from rushlight import ir
+from rushlight.api.model import Model
 from rushlight.core.dtypes import DType
+from rushlight.plan.profile import Profile
 from tests.support.graphs import Loaded, dim, graph_of, has_tensor_cores, open_device, randn, weight
 
 needs_tensor_cores = pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
@@ -158,3 +163,22 @@ def test_f32_products_use_tensor_cores_only_when_asked():
     assert Loaded(graph, open_device("tensor")).routes(*inputs) == ["f32_gemm_32x32"]
     halved = Loaded(graph, open_device("tensor"), precision=DType.F16)
     assert halved.routes(*inputs, tolerance=F16_OPERANDS)[-1] == "f16_tensor_gemm_64x64"
+
+
+def test_few_rows_fit_many_threads_with_little_memory_and_no_subgroups():
+    with rushlight.Device(profile="baseline") as wide:
+        wide._gpu.profile = replace(wide._gpu.profile, invocations=256, software=False)
+        loaded = Loaded(graph_of(normed_swiglu("int4", 22, 1184), (dim("m", 4), 1184)), wide)
+        assert loaded.routes(randn(3, 1184)) == ["int4_few_rows"]
+
+
+@pytest.mark.parametrize("lanes", [16, 32, 64])
+def test_every_thread_of_a_tensor_tile_has_weights_to_stage(lanes):
+    graph = graph_of(plain("Q4_0", 512, 1024), (dim("m", 2048), 1024))
+    matrices = {"matrix_size": 16, "matrix_rows": 16, "matrix_columns": 16, "matrix_lanes": lanes}
+    profile = Profile(
+        "native", workgroup_bytes=1 << 16, invocations=1024, f16=True, subgroups=True, **matrices
+    )
+    plan, _ = Model({"forward": graph}).compile(profile)
+    sources = [shader.source for shader in plan.shaders if "tensor" in shader.kernel]
+    assert sources and all("stage_b(thread" in source for source in sources)

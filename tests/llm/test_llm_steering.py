@@ -186,18 +186,35 @@ def test_a_regex_and_a_lark_grammar_hold_at_any_temperature(llm):
         assert re.fullmatch(r"(\d|\(\d\))(\+(\d|\(\d\))){1,2}", text)
 
 
-def test_only_the_row_under_a_grammar_waits_for_its_last_token(llm, monkeypatch):
-    guessed, submit = Counter(), llm._engine.runner.submit
+@pytest.mark.parametrize("late", [(), (2, 3, 7)], ids=["in time", "late"])
+def test_a_step_begins_before_its_mask_is_known_and_gives_the_same_tokens(llm, monkeypatch, late):
+    options = {"regex": "([a-m][0-9]){6}", "temperature": 1, "seed": 3, "frequency_penalty": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine, "_depth", 1)
+        expected = [llm.generate([5], max_tokens=9, logit_bias=NEVER_END), llm.generate([6], **options)]
 
-    def spy(step):
-        for run, segment in step.sampled:
-            guessed[run.sequence.matcher is not None] += step.tokens[segment.first] < 0
-        return submit(step)
+    begun, begin, has_mask, missed = [], llm._engine.runner.begin, grammar.Matcher.has_mask, Counter(late * 2)
 
-    monkeypatch.setattr(llm._engine.runner, "submit", spy)
-    free, bound = llm.stream([5], max_tokens=9, logit_bias=NEVER_END), llm.stream([6], regex="a{9}")
-    finish_together(llm._engine, [free, bound])
-    assert (guessed, bound.completion.text) == ({False: 8, True: 0}, "a" * 9)
+    def arrives(matcher, count):
+        missed[count] -= 1
+        return missed[count] < 0 and has_mask(matcher, count)
+
+    monkeypatch.setattr(grammar, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(grammar.Matcher, "has_mask", arrives)
+    monkeypatch.setattr(llm._engine.runner, "begin", lambda step: begun.append(step) or begin(step))
+    streams = [llm.stream([5], max_tokens=9, logit_bias=NEVER_END), llm.stream([6], **options)]
+    finish_together(llm._engine, streams)
+    assert [stream.completion.tokens for stream in streams] == [reply.tokens for reply in expected]
+    assert re.fullmatch(options["regex"], streams[1].completion.text) and len(begun) >= 9
+
+
+def test_a_stream_may_be_dropped_while_its_sampler_is_held_back(llm, monkeypatch):
+    monkeypatch.setattr(grammar, "_PATIENCE_SECONDS", 60)
+    expected = llm.generate(PROMPT, max_tokens=4, logit_bias=NEVER_END).tokens
+    stream = llm.stream(PROMPT, regex="a{20}")
+    assert next(stream) == "a" and llm._engine._unsampled
+    stream.close()
+    assert llm.generate(PROMPT, max_tokens=4, logit_bias=NEVER_END).tokens == expected
 
 
 def test_a_mask_that_takes_long_holds_up_no_other_request(monkeypatch):

@@ -109,6 +109,8 @@ class Rig:
             self.in_flight.append((step, self.device.run(step)))
         if self.in_flight:
             step, tokens = self.in_flight.popleft()
+            if step.is_ahead_of_masks:
+                self.scheduler.drop_unmasked(step)
             self.scheduler.abandon(step) if loses_results else self.scheduler.complete(step, tokens, None)
 
     def finish(self, *sequences):
@@ -180,10 +182,14 @@ def test_a_second_turn_computes_only_its_new_tokens(kind):
     assert (second.cached_tokens, second.tokens) == (len(first.tokens) - 1, solo(second))
 
 
-def test_a_mask_may_arrive_at_any_moment():
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_a_mask_may_arrive_at_any_moment(kind, is_quick):
     chance = random.Random(0)
-    matcher = SimpleNamespace(has_mask=lambda _: chance.random() < 0.5, follow=lambda *_: None)
-    rig = Rig(CacheLayout(60, 4, 12, paged=True))
+    matcher = SimpleNamespace(
+        has_mask=lambda _: chance.random() < 0.5, follow=lambda *_: None, is_quick=is_quick
+    )
+    rig = Rig(CacheLayout(60, 4, 12, **KINDS[kind]))
     sequences = [rig.add([1, 2], 20, matcher=matcher), rig.add([3], 20, matcher=matcher), rig.add([4], 20)]
     rig.finish(*sequences)
     assert [sequence.tokens for sequence in sequences] == list(map(solo, sequences))

@@ -120,7 +120,7 @@ def scripted_llm(replies, family="qwen3", *, context=8192, parallel=8, **config)
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         patch("rushlight.llm.model.gpu_of", lambda _: gpu),
         patch("rushlight.llm.source.kept_decoder", lambda *_: decoder),
-        patch("rushlight.llm.memory.require_room"),
+        patch("rushlight.llm.loading.require_room"),
         patch("rushlight.llm.engine.Runner", lambda *_: script),
     ):
         llm = rushlight.LLM(write_family(Path(folder), family, **config), weights="f32", context=context)

@@ -134,7 +134,10 @@ def _repacked(tensor: GgufTensor, stored: Stored, part: Part) -> Array:
         assert weight_format.record is not None
         records = data[rows if order is None else order[rows]].reshape(-1).view(weight_format.record)
         items = weight_format.repack(part.role, records)
-        plane[rows.start - part.start : rows.stop - part.start].reshape(items.shape)[...] = items
+        target = plane[rows.start - part.start : rows.stop - part.start].reshape(items.shape)
+        if items.ndim > 1:  # NumPy copies a record's field four times as fast when it is one item.
+            target, items = (array.view(f"V{items.shape[-1] * items.itemsize}") for array in (target, items))
+        target[...] = items
 
     ranges = row_ranges(part, _BYTES_AT_ONCE // data.shape[1])
     with Workers(THREADS, "repack") as pool:

@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -75,6 +74,7 @@ TYPES = {
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_NOT_UTF8 = b"\xff"
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
@@ -233,9 +233,12 @@ class _Header:
 
 
 def _decode_strings(key: str, span: memoryview, ends: Array) -> list[str]:
-    data, skip = bytes(span), _LENGTH.size
+    """Each length is overwritten with a byte that UTF-8 never has, so that one call splits them all."""
+    data, starts = np.array(span, np.uint8), np.append(0, ends)[:-1]
+    for place in range(_LENGTH.size):
+        data[starts + place] = _NOT_UTF8[0]
     try:
-        return [data[start + skip : end].decode() for start, end in pairwise([0, *ends.tolist()])]
+        return list(map(bytes.decode, data.tobytes().split(_NOT_UTF8 * _LENGTH.size, len(ends))[1:]))
     except UnicodeDecodeError as error:
         raise _damaged(f"{key} holds {error.object[:40]!r}, which is not UTF-8") from error
 

@@ -16,9 +16,11 @@ NO_SLOTS = np.empty(0, np.int32)
 
 
 def common_length(a: Sequence[int] | Array, b: Sequence[int] | Array) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(np.not_equal(a[:length], b[:length]))
-    return int(differences[0]) if differences.size else length
+    if not (length := min(len(a), len(b))):
+        return 0
+    differs = np.not_equal(a[:length], b[:length])
+    first = int(differs.argmax())
+    return first if differs[first] else length
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from rushlight.core.errors import InputError, PromptTooLongError
@@ -41,6 +41,8 @@ class Engine:
         self._is_idle = False
         """Whether the last attempt found nothing to run."""
         self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._unsampled: tuple[Step, Callable[[], Pending]] | None = None
+        """A step after those, whose sampler is held back for its masks, and what submits that."""
         self._is_consistent = True
         self._driver = threading.Lock()
         self._progress = threading.Condition()
@@ -105,14 +107,14 @@ class Engine:
         """Keep the device supplied with steps, and collect the oldest."""
         if not self._is_consistent:
             self._recover()
-        depth = self._await_masks() if self._constrained else self._depth
+        if self._constrained:
+            self._await_masks()
         self._is_consistent = False  # It stays so if an error or Ctrl-C lands anywhere in the bookkeeping.
         scheduler = self._scheduler
         while self._arrivals:
             self._take(self._arrivals[0])
             self._arrivals.popleft()
-        while len(self._in_flight) < depth and (step := scheduler.schedule()):
-            self._in_flight.append((step, self.runner.submit(step)))
+        self._submit_steps()
         self._is_idle = not self._in_flight
         if self._in_flight:
             step, self.latest = self._in_flight.popleft()
@@ -129,26 +131,38 @@ class Engine:
             scheduler.complete(step, *results)
         self._is_consistent = True
 
+    def _submit_steps(self) -> None:
+        if self._unsampled:
+            (begun, submit_sampler), self._unsampled = self._unsampled, None
+            self._scheduler.drop_unmasked(begun)
+            self._in_flight.append((begun, submit_sampler()))
+        # With two, the token that a held sampler waits for is in the very step that is collected next.
+        depth = min(self._depth, 2) if self._constrained else self._depth
+        while len(self._in_flight) < depth and (step := self._scheduler.schedule()):
+            if self._constrained and step.is_ahead_of_masks:
+                self._unsampled = step, self.runner.begin(step)
+                return
+            self._in_flight.append((step, self.runner.submit(step)))
+
     def _take(self, sequence: Sequence) -> None:
         if sequence not in self._live:
             self._live = {other: None for other in (*self._live, sequence) if not other.has_ended}
             self._constrained = [other for other in self._live if other.matcher]
             self._scheduler.waiting.append(sequence)
 
-    def _await_masks(self) -> int:
-        """Give grammars a moment, and say how many steps may be in flight. A slow one misses steps."""
+    def _await_masks(self) -> None:
+        """Give grammars a moment. A slow one misses steps."""
         self._constrained = [sequence for sequence in self._constrained if not sequence.has_ended]
         for sequence in self._constrained:
             assert sequence.matcher is not None
             sequence.matcher.wait(is_idle=self._is_idle)
             sequence.follow_grammar()
-        # Such a sequence is in only one of the steps in flight, so the fewer there are, the faster it goes.
-        return min(self._depth, 2)
 
     def _recover(self) -> None:
         """Start again from an empty cache. Each sequence keeps its tokens, and goes on from them."""
         while self._in_flight:
             with suppress(InputError):  # Nobody wants these steps' results, so nor their faults.
                 self._in_flight.popleft()[1].result()
+        self._unsampled = None
         self.runner.reset()
         self._scheduler = Scheduler(self.layout, _BACKLOG * self._depth, self._live)

@@ -31,8 +31,8 @@ T = TypeVar("T")
 # Compiling recurses along chains of rules and of `$ref`, and an overflow would end the process.
 _COMPILING_STACK = 255 << 20
 _MASKING_STACK = 16 << 20
-# How long a step is held back for a mask. Most take less than a tenth of that.
-_PATIENCE_SECONDS = 0.002
+# How long a step is held back for a mask. Most take a tenth of a millisecond, and one in a hundred over two.
+_PATIENCE_SECONDS = 0.005
 _KEPT_GRAMMARS = 16
 _TOO_SLOW = f"needs more than the limit of {GRAMMAR_SECONDS} seconds; simplify it"
 
@@ -84,6 +84,8 @@ class Matcher:
         self._vocabulary = vocabulary
         self._state = start.deep_copy()
         self._consumed = 0
+        self.is_quick = False
+        """Whether the latest mask came in time, so that a step may begin before the next is known."""
         self._lock = threading.Lock()
         self._mask: Future[Array] = Future()
         self._mask.set_result(self._mask_after([], 0))
@@ -118,9 +120,11 @@ class Matcher:
 
     def _mask_after(self, tokens: list[int], count: int) -> Array:
         with self._lock:  # After an interruption, the same mask may be asked for twice.
+            started = time.monotonic()
             self._state.consume_tokens(tokens[self._consumed : count])
             self._consumed = max(self._consumed, count)
             allowed = np.frombuffer(self._state.compute_bitmask(), np.int32)
+            self.is_quick = time.monotonic() - started < _PATIENCE_SECONDS
             if self._state.is_error():
                 raise self._refusal(self._state.get_error())
         return ~allowed[: -(-self._vocabulary // 32)]

@@ -1,4 +1,4 @@
-"""Loading a model with as long a context as suits the device."""
+"""Loading a model onto a device, with the context that was asked for or as long a one as suits it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ _SOFTWARE_CONTEXT = 8192
 _SHARE_OF_MEMORY = 0.75
 
 
+def load(
+    gpu: Gpu, read: Callable[..., Source], lanes: int | None, source: Source | None = None
+) -> tuple[Source, Engine]:
+    """If it does not fit, `read` is asked for shorter contexts, so that the error can name one that does."""
+    source = source or read()
+    decoder = source.compile(gpu.profile, lanes)
+    require_room(gpu, decoder, lambda context: read(context=context).compile(gpu.profile, lanes))
+    return source, Engine(gpu, decoder)
+
+
 def load_with_long_context(gpu: Gpu, read: Callable[..., Source], lanes: int | None) -> tuple[Source, Engine]:
     """The context is halved until the model fits with room to spare, but not below the usual default."""
     context = _SOFTWARE_CONTEXT if gpu.adapter.is_software else _GPU_CONTEXT
@@ -29,6 +39,4 @@ def load_with_long_context(gpu: Gpu, read: Callable[..., Source], lanes: int | N
                 return source, Engine(gpu, decoder)
         context = max(DEFAULT_CONTEXT, source.context // 2)
         source = read(default_context=context)
-    decoder = source.compile(gpu.profile, lanes)
-    require_room(gpu, decoder, lambda context: read(context=context).compile(gpu.profile, lanes))
-    return source, Engine(gpu, decoder)
+    return load(gpu, read, lanes, source)

@@ -176,7 +176,8 @@ class LLM:
             try:
                 streams.append(self.stream(given, chat_template_kwargs=variables, **options))
             except InputError as error:
-                raise type(error)(f"in request {number} of the batch, {error}") from error
+                error.args = (f"in request {number} of the batch, {error}",)
+                raise
         finish_together(self._engine, streams)
         return [stream.completion for stream in streams]
 
@@ -215,13 +216,9 @@ class LLM:
         self.close()
 
     def _load(self, gpu: Gpu, read: Callable[..., Source], lanes: int | None) -> tuple[Source, Engine]:
-        from rushlight.llm.engine import Engine
-        from rushlight.llm.memory import require_room
+        from rushlight.llm.loading import load
 
-        source = read()
-        decoder = source.compile(gpu.profile, lanes)
-        require_room(gpu, decoder, lambda context: read(context=context).compile(gpu.profile, lanes))
-        return source, Engine(gpu, decoder)
+        return load(gpu, read, lanes)
 
     def _reply(self, messages: Messages, variables: Variables | None, options: ChatOptions) -> Stream:
         general: Any = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from rushlight.runtime.executor import Executable, Pending
 from rushlight.runtime.gpu import Gpu
 
 _LOGITS, _TOKENS, _HISTORY, _LOGPROBS = map(OUTPUTS.index, ("logits", "tokens", "history", "logprobs"))
+_POSITION, _SLOT = map(Place._fields.index, ("position", "slot"))
 # Rounding the longest length up lets many steps in a row have the same sizes, which the executor remembers.
 _LENGTH_STEP = 64
 
@@ -57,6 +58,24 @@ class Runner:
             self.executable.reset()
 
     def submit(self, step: Step) -> Pending:
+        call = self._call(step)
+        self._write_masks(step)
+        self._latest = self.executable.submit(METHOD, *call, is_idle=self._latest is None)
+        return self._latest
+
+    def begin(self, step: Step) -> Callable[[], Pending]:
+        """Submit all but the sampler, while the masks are worked out. The function then submits that."""
+        submit_sampler = self.executable.begin(METHOD, *self._call(step), late=self._ports["forbidden"])
+
+        def finish() -> Pending:
+            self._write_masks(step)
+            self._latest = submit_sampler()
+            return self._latest
+
+        return finish
+
+    def _call(self, step: Step) -> tuple[list[Array | Fed], set[int], dict[int, int]]:
+        """Bring the lanes up to date. Gives the inputs, the outputs to read, and those to feed back."""
         for lane, position, slots in step.pages:
             self._write("pages", lane * self.layout.context + position, slots)
         for run in step.admitted:
@@ -74,10 +93,13 @@ class Runner:
                 outputs.add(_LOGPROBS)
             if sequence.sampling.has_penalty:
                 feed[_HISTORY] = self._ports["history"]
-            if sequence.matcher:
-                self._steer("forbidden", run, sequence.matcher.forbidden)
-        self._latest = self.executable.submit(METHOD, inputs, outputs, feed, is_idle=self._latest is None)
-        return self._latest
+        return inputs, outputs, feed
+
+    def _write_masks(self, step: Step) -> None:
+        """A row whose mask is missing is sampled all the same, and the scheduler ignores its token."""
+        for run, _ in step.sampled:
+            if run.sequence.matcher and not run.sequence.awaits_mask:
+                self._steer("forbidden", run, run.sequence.matcher.forbidden)
 
     def collect(self, call: Pending) -> tuple[list[int], Array | None, Array | None]:
         """The sampled tokens, and their logits and log-probabilities if any sequence wants them."""
@@ -161,12 +183,11 @@ def _places(step: Step) -> Array:
     for number, (run, (first, length, lane, position, *_)) in enumerate(
         zip(step.runs, step.segments, strict=True)
     ):
-        slots = run.slots[position : position + length] if len(run.slots) else np.zeros(length, np.int32)
-        if length == 1:
-            places[first] = Place(position, lane, slots[0], number)
-        else:
-            columns = np.broadcast_arrays(np.arange(position, position + length), lane, slots, number)
-            places[first : first + length] = np.stack(columns, axis=1)
+        rows = places[first : first + length]
+        rows[:] = Place(position, lane, run.slots[position] if len(run.slots) else 0, number)
+        if length > 1:
+            rows[:, _POSITION] = np.arange(position, position + length)
+            rows[:, _SLOT] = run.slots[position : position + length] if len(run.slots) else 0
     return places
 
 

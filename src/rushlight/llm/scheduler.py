@@ -50,7 +50,7 @@ class Sequence:
     wants_logits: bool = False
     wants_logprobs: bool = False
     matcher: Matcher | None = None
-    """Its place in a grammar. It cannot run ahead, since each token decides which may come next."""
+    """Its place in a grammar. No token can be sampled until the one before has given its mask."""
 
     logprobs: list[Array] = field(default_factory=list)
     """For each generated token, its row of the output of that name."""
@@ -128,6 +128,11 @@ class Step:
     admitted: list[Run] = field(default_factory=list)
     """The runs for which this is the first step."""
 
+    @property
+    def is_ahead_of_masks(self) -> bool:
+        """Whether a row under a grammar follows a token that the host has not seen."""
+        return any(run.sequence.matcher and self.tokens[segment.first] < 0 for run, segment in self.sampled)
+
 
 class Scheduler:
     """`backlog` is how many unread tokens make a sequence pause, and give way to any that needs its room."""
@@ -191,14 +196,23 @@ class Scheduler:
             if run in self.running:
                 self._preempt(run)
 
+    def drop_unmasked(self, step: Step) -> None:
+        """The step is about to sample. A sequence whose mask is late will sample that token again."""
+        for run, _ in step.sampled:
+            is_unmasked = run.sequence.matcher and (run.known_ahead < 0 or run.sequence.awaits_mask)
+            if is_unmasked and run in self.running:
+                self._preempt(run)
+
     def _is_paused(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) - sequence.read >= self._backlog
 
     def _can_go_on(self, run: Run) -> bool:
-        if run.sequence.matcher is None:
-            has_token = run.known_ahead > 0 or run.sampled_in is self._last_sampling
+        if run.known_ahead > 0:
+            has_token = not run.sequence.awaits_mask
         else:
-            has_token = run.known_ahead > 0 and not run.sequence.awaits_mask
+            matcher = run.sequence.matcher
+            may_run_ahead = matcher is None or (matcher.is_quick and run.known_ahead == 0)
+            has_token = may_run_ahead and run.sampled_in is self._last_sampling
         return has_token and run.position + 1 < run.sequence.most_tokens and not self._is_paused(run.sequence)
 
     def _is_ready(self, run: Run) -> bool:

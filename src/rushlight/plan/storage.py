@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -29,9 +31,13 @@ class Storage(StrEnum):
     C64 = "complex64"
     """Only for a method's inputs and outputs. Kernels see pairs of f32."""
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return DType(self.value).bits
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return DType(self.value).numpy
 
     def nbytes(self, elements: int) -> int:
         """The size of a buffer for this many elements. No binding may be empty."""
@@ -53,9 +59,10 @@ def encode(array: Array, storage: Storage) -> Array:
         for extreme in (int(array.min()), int(array.max())):
             if not fits_device(extreme):
                 raise InputError(f"the integer {extreme} is outside the device's 32-bit range")
-    with np.errstate(over="ignore"):
-        typed = array if storage is Storage.I4 else array.astype(DType(storage.value).numpy, copy=False)
-    data = np.ascontiguousarray(typed).reshape(-1).view(np.uint8)
+    if storage is not Storage.I4 and array.dtype != storage.numpy:
+        with np.errstate(over="ignore"):
+            array = array.astype(storage.numpy)
+    data = array.ravel().view(np.uint8)
     return np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
 
 
@@ -76,5 +83,5 @@ def joined(pieces: Sequence[Array]) -> Array:
 
 
 def decode(data: bytearray, storage: Storage, dtype: DType, shape: Sequence[int]) -> Array:
-    stored = np.frombuffer(data, DType(storage.value).numpy, count=math.prod(shape))
+    stored = np.frombuffer(data, storage.numpy, count=math.prod(shape))
     return stored.astype(dtype.numpy, copy=False).reshape(shape)

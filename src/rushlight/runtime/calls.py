@@ -32,8 +32,9 @@ def check_inputs(method: Method, inputs: Sequence[Array | Fed], earlier: Sequenc
     is_repeat = earlier and earlier[: len(symbols)] == symbols
     registers = list(earlier) if is_repeat else integers.run(method.program, symbols)
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
-        for axis, (register, size) in enumerate(zip(port.shape, given.shape, strict=True)):
-            if size != registers[register]:
+        shape = given.shape
+        for axis, register in enumerate(port.shape):
+            if shape[axis] != registers[register]:
                 raise InputError(
                     f"input {position} has shape {given.shape}, "
                     f"but its dimension {axis} must be {registers[register]}"

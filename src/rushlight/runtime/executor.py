@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -67,6 +67,7 @@ class Executable:
         self.state_is_whole = True
         """False from an interruption that left some of the state written and some not, until `reset`."""
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
+        self._has_state = any(buffer.role is Role.STATE for buffer in plan.buffers)
         self._read_on_device = _buffers_in_use(plan)
         self._registers: dict[str, list[int]] = {}
         """Those of each method's latest call."""
@@ -184,23 +185,55 @@ class Executable:
 
         `outputs` lists the results to read back. `feed` maps results to the inputs that they become, on
         the device, for a later call that passes `Fed`. With `keep`, the results are `Tensor`s instead.
-        If the device `is_idle`, it is given a head start.
+        The device gets a head start if it `is_idle`, or if Ctrl-C can leave no state half written.
         """
         method, feed = self.plan.methods[name], feed or {}
-        registers = self._registers[name] = check_inputs(method, inputs, self._registers.get(name, ()))
         read = range(len(method.outputs)) if outputs is None else outputs
         wanted = frozenset([*read, *feed])
         with self._turn():
-            with self.in_use():
-                if not self.state_is_whole:
-                    raise DeviceError(_HALF_WRITTEN)
-                self._write_inputs(method, inputs, registers)
+            registers = self._take_inputs(name, inputs)
             if method.flow:
                 registers, recording = self._follow(name, registers, wanted)
             else:
                 recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
-                recording = recording.with_head_start() if is_idle else recording
+                if is_idle or not (self._has_state or keep):
+                    recording = recording.with_head_start()
             return self._finish(method, registers, recording, read, feed, keep=keep)
+
+    def begin(
+        self,
+        name: str,
+        inputs: Sequence[Array | Fed],
+        outputs: Collection[int],
+        feed: Mapping[int, int],
+        late: int,
+    ) -> Callable[[], Pending]:
+        """As `submit`, but it stops before the first dispatch that reads the input `late`.
+
+        `write_input` may then change that. The function submits the rest, and no other call may come first.
+        """
+        method = self.plan.methods[name]
+        if method.flow:
+            return partial(self.submit, name, inputs, outputs, feed)
+        with self.in_use():
+            registers, wanted = self._take_inputs(name, inputs), frozenset([*outputs, *feed])
+            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+            buffer, dispatches = method.inputs[late].buffer, method.dispatches
+            reads_it = [buffer in dispatches[position].buffers for position, _ in recording.chosen]
+            early, rest = recording.cut([*reads_it, True].index(True))
+            for launches in early:
+                self.gpu.submit(launches, [])
+        return partial(self._finish, method, registers, rest, outputs, feed, keep=False)
+
+    def _take_inputs(self, name: str, inputs: Sequence[Array | Fed]) -> list[int]:
+        """Check and write them. Gives the call's registers."""
+        method = self.plan.methods[name]
+        registers = self._registers[name] = check_inputs(method, inputs, self._registers.get(name, ()))
+        with self.in_use():
+            if not self.state_is_whole:
+                raise DeviceError(_HALF_WRITTEN)
+            self._write_inputs(method, inputs, registers)
+        return registers
 
     def _follow(self, name: str, registers: list[int], wanted: frozenset[int]) -> tuple[list[int], Recording]:
         """Run a method's flow. Gives the last registers, and a recording with nothing left to submit."""
@@ -335,8 +368,7 @@ class Executable:
                 self.gpu.submit(launches, [])
             self.gpu.submit(recording.submissions[-1], copies + clear)
         except KeyboardInterrupt:
-            has_state = any(buffer.role is Role.STATE for buffer in self.plan.buffers)
-            self.state_is_whole = len(recording.submissions) == 1 or not has_state
+            self.state_is_whole = len(recording.submissions) == 1 or not self._has_state
             self.gpu.submit([], clear)
             raise
 

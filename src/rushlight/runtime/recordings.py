@@ -32,6 +32,15 @@ class Recording:
             else self
         )
 
+    def cut(self, count: int) -> tuple[Sequence[list[Launch]], Recording]:
+        """The submissions of the first `count` dispatches, and a recording with the others left to submit."""
+        for number, launches in enumerate(self.submissions):
+            if count < len(launches):
+                rest = [launches[count:], *self.submissions[number + 1 :]]
+                return [*self.submissions[:number], launches[:count]], replace(self, submissions=rest)
+            count -= len(launches)
+        return self.submissions, replace(self, submissions=[[]])
+
 
 class _Remembered(NamedTuple):
     call: object

@@ -66,4 +66,5 @@ def _measure(gpu: Gpu, launches: Sequence[Launch]) -> list[float]:
         ticks = np.frombuffer(device.queue.read_buffer(stamps), np.int64)
         seconds += list(np.maximum(ticks[1::2] - ticks[0::2], 0) * tick)
         stamps.destroy()
+        queries.destroy()
     return seconds

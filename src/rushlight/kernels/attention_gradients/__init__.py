@@ -112,7 +112,7 @@ def attention_gradient_routes(task: Task) -> Iterator[Route | Declined]:
     for tile in () if profile.software else TILES:
         if tile.threads <= profile.invocations and step.nbytes(tile) <= profile.workgroup_bytes:
             tiles = expr.ceildiv(step.rows, tile.rows)
-            constants = {"tile": tile, "tiles": tiles, "lanes": _LANES}
+            constants: dict[str, Any] = {"tile": tile, "tiles": tiles, "lanes": _LANES}
             yield Route(NAME, partial(step.launch, "tiled", tile.threads, planes * tiles, **constants))
     threads = min(profile.invocations, 8 if profile.software else 64)
     yield Route(

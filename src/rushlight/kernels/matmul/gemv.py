@@ -17,7 +17,7 @@ from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
 _TOKENS_AT_ONCE = 4
-_TEAM_SIZES = (32, 16)
+_TEAM_SIZES = (32, 16, 8)
 _MOST_TEAMS = 32
 _SHORT_ROW = 8192
 # Threads that stage a block of x together, eight elements to each.

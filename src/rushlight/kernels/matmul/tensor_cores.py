@@ -16,6 +16,7 @@ from rushlight.kernels.builder import Kernel, Unused
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.task import Declined, Launch, Route, Stored, scratch
 from rushlight.plan.profile import Profile
+from rushlight.quant import BLOCK
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,17 @@ class Tile:
     subgroups_n: int
     is_direct: bool = False
     """Whether subgroups load the activations' matrices straight from storage, and only weights are staged."""
-    depth: int = 2
+    lookahead: int = 2
     """If so, how many matrices ahead along K."""
 
     def threads(self, profile: Profile) -> int:
         return self.subgroups_m * self.subgroups_n * profile.matrix_lanes
 
     def fits(self, profile: Profile) -> bool:
+        """Each thread stages at least a block of weights, so wide subgroups rule out narrow tiles."""
+        most_threads = min(profile.invocations, self.n * self.step // BLOCK)
         nbytes = self.nbytes(profile.matrix_size)
-        return self.threads(profile) <= profile.invocations and nbytes <= profile.workgroup_bytes
+        return self.threads(profile) <= most_threads and nbytes <= profile.workgroup_bytes
 
     def nbytes(self, matrix_size: int) -> int:
         def staged(rows: int, bands: int) -> int:
@@ -65,7 +68,7 @@ STAGED = Tiles(
 # Decoding and staging the weights is what costs, so these tiles are tall: each weight serves many rows.
 _TALL, _HALF_AS_TALL = (
     Tile(256, 64, 64, 4, 1, is_direct=True),
-    Tile(128, 64, 64, 4, 1, is_direct=True, depth=4),
+    Tile(128, 64, 64, 4, 1, is_direct=True, lookahead=4),
 )
 DIRECT = Tiles({32: STAGED.short[32], 128: _HALF_AS_TALL, 256: _TALL}, [_TALL, _HALF_AS_TALL])
 # A part of K that is any shorter would write more partial sums than it reads weights.
@@ -84,9 +87,8 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
     elif product.has_quantized_weight and (product.batch != 1 or not expr.divides(8, product.k)):
         yield Declined(name, "the quantised product is batched, or K is not a multiple of 8")
     else:
-        is_direct = (
-            product.has_quantized_weight and not product.experts and expr.divides(_TALL.step, product.k)
-        )
+        is_plain = product.has_quantized_weight and not product.experts
+        is_direct = is_plain and expr.divides(_TALL.step, product.k) and _TALL.fits(profile)
         tiles = DIRECT if is_direct else STAGED
         if product.blocks and tuning.split_groups:
             yield from _short_routes(product, tiles.short)
@@ -187,7 +189,7 @@ def _launches(name: str, product: Product, tile: Tile, parts: Stored | None = No
         flops=product.flops,
         **subgroup_matrices.options(profile),
         matrices=matrices,
-        depth=tile.depth,
+        lookahead=tile.lookahead,
         m=shape[1],
         n=shape[2],
         k=product.k,

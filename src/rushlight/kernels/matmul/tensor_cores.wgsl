@@ -133,7 +133,7 @@ $ for i in range(down)
 $ for j in range(across)
   var sum{{ i }}_{{ j }} = Result();
 $ endfor
-$ for column in range(depth if matrices else 0)
+$ for column in range(lookahead if matrices else 0)
   var ahead_a{{ column }}_{{ i }} = matrix_a(first_row / {{ size }} + {{ i }}, first_step * {{ step // size }} + {{ column }});
 $ endfor
 $ endfor
@@ -156,7 +156,7 @@ $ endfor
 $ for column in range(step // size)
     {
 $ for i in range(down)
-      let a{{ i }} = {{ "ahead_a%d_%d" % (column % depth, i) if matrices else operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, column * size) }};
+      let a{{ i }} = {{ "ahead_a%d_%d" % (column % lookahead, i) if matrices else operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, column * size) }};
 $ endfor
 $ for j in range(across)
       let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, column * size) }};
@@ -165,7 +165,7 @@ $ for i in range(down)
 $ endfor
 $ endfor
 $ for i in range(down if matrices else 0)
-      ahead_a{{ column % depth }}_{{ i }} = matrix_a(first_row / {{ size }} + {{ i }}, (first_step + done) * {{ step // size }} + {{ column + depth }});
+      ahead_a{{ column % lookahead }}_{{ i }} = matrix_a(first_row / {{ size }} + {{ i }}, (first_step + done) * {{ step // size }} + {{ column + lookahead }});
 $ endfor
     }
 $ endfor

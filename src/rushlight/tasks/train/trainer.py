@@ -170,4 +170,4 @@ def _start(state: State) -> Array:
 def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a file's path, not {type(path).__name__}")
-    return Path(path)
+    return Path(path).expanduser()
