@@ -25,7 +25,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 LONGROPE_DIVISORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 
 _FORMS: dict[str, Form] = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, **GGUF_FORMATS}
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 4 << 20  # With less, the threads mostly wait for the interpreter's lock.
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,8 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
     bpe.add_bos_and_eos(backend, bos, eos)
 
     source, tool_use = file.template("chat_template", bos), file.template("chat_template.tool_use", bos)
-    return Tokenizer(backend, ChatTemplate(source, special, tool_use) if source else None, ids["eos"])
+    template = ChatTemplate(source, special, tool_use) if source else None
+    return Tokenizer(backend, template, ids["eos"], stop_ids=file.stop_ids())
 
 
 def gguf_stop_ids(metadata: Mapping[str, Any]) -> frozenset[int]:

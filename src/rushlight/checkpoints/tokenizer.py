@@ -26,6 +26,8 @@ class Tokenizer:
     """What is done to decoded text."""
     forbidden: Collection[str] = ()
     """The control tokens, if the model asks that a message not be able to write them."""
+    stop_ids: frozenset[int] = frozenset()
+    """Those that a GGUF file's vocabulary implies. A checkpoint lists its own in another file."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
         """A text that is far too long for `context` tokens is refused before most of it has been read."""

@@ -93,6 +93,7 @@ def _median(work: Callable[[], object], repeats: int) -> float:
         work()
         return time.perf_counter() - started
 
+    work()  # It may wait for the weights to arrive, which warms nothing.
     warmed = 0.0
     while warmed < _WARM_SECONDS:
         warmed += seconds()

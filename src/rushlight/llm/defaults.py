@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
-from rushlight.checkpoints.gguf_tokenizer import gguf_stop_ids
 from rushlight.checkpoints.repository import Repository
 from rushlight.checkpoints.settings import Settings
 from rushlight.core.batch import ALTERNATIVES
@@ -115,13 +114,13 @@ def read_defaults(repository: Repository) -> Defaults:
     return _checked(Defaults(stop_ids, settings.flag("do_sample"), options, suppressed))  # type: ignore[arg-type]
 
 
-def gguf_defaults(metadata: Mapping[str, Any]) -> Defaults:
+def gguf_defaults(metadata: Mapping[str, Any], stop_ids: frozenset[int]) -> Defaults:
     """A file that suggests a temperature or a cut asks for sampling."""
     names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {name: name for name in _CUTS}
     given = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in names.items()}
     options = {name: value for name, value in given.items() if value is not None}
     samples = bool(options.keys() - {"repetition_penalty"})
-    return _checked(Defaults(gguf_stop_ids(metadata), samples, options))  # type: ignore[arg-type]
+    return _checked(Defaults(stop_ids, samples, options))  # type: ignore[arg-type]
 
 
 def _checked(defaults: Defaults) -> Defaults:

@@ -15,7 +15,7 @@ from rushlight import models
 from rushlight.checkpoints import lora as adapters
 from rushlight.checkpoints.gguf_files import holds_only_gguf, is_gguf, open_gguf
 from rushlight.checkpoints.gguf_tensors import GgufTensors
-from rushlight.checkpoints.gguf_tokenizer import gguf_tokenizer
+from rushlight.checkpoints.gguf_tokenizer import gguf_stop_ids, gguf_tokenizer
 from rushlight.checkpoints.lora import Lora
 from rushlight.checkpoints.random_tensors import SHAPES, RandomTensors
 from rushlight.checkpoints.repository import open_repository
@@ -174,9 +174,9 @@ def _read_gguf(
     gguf = open_gguf(model, revision)
     family = models.from_gguf(gguf)
     checkpoint = Checkpoint(family, GgufTensors(gguf, family.gguf_names(), family.ignored_tensors), lora)
-    return _Found(
-        gguf.name, checkpoint, "", given or gguf_tokenizer(gguf.metadata), gguf_defaults(gguf.metadata)
-    )
+    own = None if given else gguf_tokenizer(gguf.metadata)
+    stop_ids = own.stop_ids if own else gguf_stop_ids(gguf.metadata)
+    return _Found(gguf.name, checkpoint, "", given or own, gguf_defaults(gguf.metadata, stop_ids))
 
 
 def _random(name: str, weights: str | None) -> _Found:
