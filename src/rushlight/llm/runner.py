@@ -46,7 +46,7 @@ class Runner:
         self.vocabulary = ports[self._ports["history"]].largest[1]
         self._latest: Pending | None = None
         """The step that was submitted last, until it is collected."""
-        self._sent: dict[str, list[object]] = {}
+        self._sent: dict[str, tuple[list[object], Fed]] = {}
         """What some of the inputs hold now, so that they need not be uploaded again."""
         self._unclean: set[tuple[str, int]] = set()
         """The inputs and lanes in which an earlier sequence may have left something other than zeros."""
@@ -170,9 +170,11 @@ class Runner:
         return self._changed(name, values, np.int32)
 
     def _changed(self, name: str, values: list[Any], dtype: type) -> Array | Fed:
+        if (sent := self._sent.get(name)) and sent[0] == values:
+            return sent[1]
         array: Array = np.array(values, dtype)
-        is_there, self._sent[name] = self._sent.get(name) == values, list(values)
-        return Fed(array.shape) if is_there else array
+        self._sent[name] = list(values), Fed(array.shape)
+        return array
 
     def _write(self, name: str, offset: int, values: Array) -> None:
         self.executable.write_input(METHOD, self._ports[name], offset, values)

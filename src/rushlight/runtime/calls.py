@@ -21,16 +21,33 @@ class Fed:
     """Where to copy it from, unless it is in the input's own buffer already."""
 
 
-def check_inputs(method: Method, inputs: Sequence[Array | Fed], earlier: Sequence[int] = ()) -> list[int]:
-    """The call's registers. Anything that the host can tell is wrong is raised here, before any write.
+class InputChecker:
+    """`check_inputs` for one method. Most decode steps have the last one's sizes, and so its registers."""
 
-    An `earlier` call's registers serve again if its symbols were the same, as they are in most decode steps.
-    """
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        self._indices = [position for position, port in enumerate(method.inputs) if port.below is not None]
+        self._elements = [n for n, symbol in enumerate(method.symbols) if symbol.axis is None]
+        self._latest: tuple[object, list[int]] = None, []
+
+    def __call__(self, inputs: Sequence[Array | Fed]) -> list[int]:
+        method, shapes = self._method, [given.shape for given in inputs]
+        known, registers = self._latest
+        if shapes == known and all(_symbol(method, n, inputs) == registers[n] for n in self._elements):
+            for position in self._indices:
+                _check_port(position, method.inputs[position], inputs[position])
+        else:
+            registers = check_inputs(method, inputs)
+            self._latest = shapes, registers
+        return registers
+
+
+def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
+    """The call's registers. Anything that the host can tell is wrong is raised here, before any write."""
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
         _check_port(position, port, given)
     symbols = [_symbol(method, i, inputs) for i in range(len(method.symbols))]
-    is_repeat = earlier and earlier[: len(symbols)] == symbols
-    registers = list(earlier) if is_repeat else integers.run(method.program, symbols)
+    registers = integers.run(method.program, symbols)
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
         shape = given.shape
         for axis, register in enumerate(port.shape):

@@ -19,7 +19,7 @@ from rushlight.core.workers import Workers
 from rushlight.plan import schema
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
 from rushlight.plan.storage import ALIGNMENT, Storage, decode, encode, joined
-from rushlight.runtime.calls import Fed, check_inputs
+from rushlight.runtime.calls import Fed, InputChecker
 from rushlight.runtime.flow import follow
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Copy, Reading
@@ -69,8 +69,8 @@ class Executable:
         self._initial = {b.key: weights[b.key] for b in plan.buffers if b.role is Role.STATE and b.key}
         self._has_state = any(buffer.role is Role.STATE for buffer in plan.buffers)
         self._read_on_device = _buffers_in_use(plan)
-        self._registers: dict[str, list[int]] = {}
-        """Those of each method's latest call."""
+        self._checkers = {name: InputChecker(method) for name, method in plan.methods.items()}
+        self._symbols_sent: Sequence[int] = ()
         self._owned = OwnedBuffers(gpu)
         self._staging = Staging(gpu, self._owned)
         self._turn_lock = threading.RLock() if any(method.flow for method in plan.methods.values()) else None
@@ -227,12 +227,11 @@ class Executable:
 
     def _take_inputs(self, name: str, inputs: Sequence[Array | Fed]) -> list[int]:
         """Check and write them. Gives the call's registers."""
-        method = self.plan.methods[name]
-        registers = self._registers[name] = check_inputs(method, inputs, self._registers.get(name, ()))
+        registers = self._checkers[name](inputs)
         with self.in_use():
             if not self.state_is_whole:
                 raise DeviceError(_HALF_WRITTEN)
-            self._write_inputs(method, inputs, registers)
+            self._write_inputs(self.plan.methods[name], inputs, registers)
         return registers
 
     def _follow(self, name: str, registers: list[int], wanted: frozenset[int]) -> tuple[list[int], Recording]:
@@ -328,22 +327,25 @@ class Executable:
             )
 
     def _write_inputs(self, method: Method, inputs: Sequence[Array | Fed], registers: Sequence[int]) -> None:
-        pairs = zip(method.inputs, inputs, strict=True)
-        encoded = [(port, encode(given, port.storage)) for port, given in pairs if not isinstance(given, Fed)]
-        for port, data in encoded:
-            if port.buffer in self._read_on_device:
-                self._staging.write(self.buffers[port.buffer], data)
-        if copies := [
-            Copy(given.source.buffer, self.buffers[port.buffer], _live_bytes(port, registers))
-            for port, given in zip(method.inputs, inputs, strict=True)
-            if isinstance(given, Fed) and given.source and port.buffer in self._read_on_device
-        ]:
+        encoded, copies = [], []
+        for port, given in zip(method.inputs, inputs, strict=True):
+            if not isinstance(given, Fed):
+                encoded.append((port.buffer, encode(given, port.storage)))  # It raises before any write.
+            elif given.source and port.buffer in self._read_on_device:
+                size = _live_bytes(port, registers)
+                copies.append(Copy(given.source.buffer, self.buffers[port.buffer], size))
+        for buffer, data in encoded:
+            if buffer in self._read_on_device:
+                self._staging.write(self.buffers[buffer], data)
+        if copies:
             self.gpu.submit([], copies)
         self._write_symbols(method, registers)
 
     def _write_symbols(self, method: Method, registers: Sequence[int]) -> None:
-        if method.symbols:
-            self.gpu.commands.write(self._symbols, 0, np.array(registers[: len(method.symbols)], np.int32))
+        if (symbols := registers[: len(method.symbols)]) and symbols != self._symbols_sent:
+            self._symbols_sent = ()  # In case of Ctrl-C.
+            self.gpu.commands.write(self._symbols, 0, np.array(symbols, np.int32))
+            self._symbols_sent = symbols
 
     def _run_and_read(
         self, recording: Recording, fetched: Mapping[int, int], feeds: list[Copy], fault: int | None
