@@ -4,7 +4,10 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from rushlight import kernels
+from rushlight import ir, kernels
+from rushlight.api.model import Model
+from rushlight.plan.profile import BASELINE
+from tests.support.graphs import graph_of, randn, weight
 
 
 def test_no_array_is_constructed_through_an_alias():
@@ -18,3 +21,15 @@ def test_no_array_is_constructed_through_an_alias():
     ]
     assert aliases
     assert [(key, name) for key, name in aliases if re.search(rf"\b{name}\(", families[key])] == []
+
+
+def test_a_product_in_several_passes_has_only_loops_that_fxc_takes():
+    """Direct3D's FXC refuses barriers in a loop if an inner loop's length depends on the thread."""
+    graph = graph_of(
+        lambda x: ir.linear(ir.norm(x, ir.constant(randn(8192)), 1e-5), weight("int4", 64, 8192)), (3, 8192)
+    )
+    [shader] = Model({"forward": graph}).compile(BASELINE)[0].shaders
+    passes = re.search(r"for \(var part = 0; part < (\d+);(.*?)\n  }\n", shader.source, re.DOTALL)
+    loops = re.findall(r"(?:for|while) \(.*", passes[2])
+    assert int(passes[1]) > 1 and loops
+    assert all(re.match(r"for \(var (\w+) = 0; \1 < \d+;", loop) for loop in loops)

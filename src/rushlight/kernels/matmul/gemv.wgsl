@@ -11,6 +11,8 @@ $ set stride = parts + 1 - parts % 2
 $ set columns = sets * rows // halves
 $ set count = rows * tokens
 $ set stores_at_once = tokens == parts == passes == 1 and rows <= lanes
+{#- Direct3D's FXC, which has no subgroups, refuses a loop with barriers if threads leave an inner loop at different turns. #}
+$ set loops_in_step = passes > 1 and shuffled == 1
 alias Step = array<Rows, {{ segments }}>;
 
 $ if eps
@@ -94,7 +96,12 @@ $ if stores_at_once
 $ endif
     var number = team;
     var step = 0;
+$ if loops_in_step
+    for (var turn = 0; turn < {{ -(-sets // teams) * steps }}; turn++) {
+      if (number >= {{ sets }}) { continue; }
+$ else
     while (number < {{ sets }}) {
+$ endif
 $ for s in range(segments)
       sums = multiply(sums, ahead[{{ s }}], (step * {{ segments }} + {{ s }}) * {{ lanes }} + lane);
 $ endfor
@@ -119,7 +126,13 @@ $ if stores_at_once
 $ else
 $ if eps
     // The last threads, since theirs is the team with the least work.
+$ if loops_in_step
+    for (var start = 0; start < {{ tokens * parts }}; start += {{ threads }}) {
+      let i = start + {{ threads - 1 }} - thread;
+      if (part < {{ passes - 1 }} || i >= {{ tokens * parts }}) { continue; }
+$ else
     for (var i = {{ threads - 1 }} - thread; part == {{ passes - 1 }} && i < {{ tokens * parts }}; i += {{ threads }}) {
+$ endif
       let first = i / {{ parts }} * {{ teams * parts }} + i % {{ parts }};
       let square = squared[first]{% for team in range(1, teams) %} + squared[first + {{ team * parts }}]{% endfor %};
       partials[({{ sets * count }} + i / {{ parts }}) * {{ stride }} + i % {{ parts }}] = square;
