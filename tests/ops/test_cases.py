@@ -105,7 +105,15 @@ def test_every_route_that_is_offered_is_taken(device):
 def test_every_route_in_the_source_is_offered(device):
     # No op reaches the routes that only language models have, and no case uses tensor cores. tests/llm and
     # tests/kernels cover those. Each is named by its folder, its file or its function.
-    exempt = {"sampling", "experts", "recurrent", "integers", "any_tokens", "tensor_cores"}
+    exempt = {
+        "sampling",
+        "experts",
+        "recurrent",
+        "integers",
+        "any_tokens",
+        "tensor_cores",
+        "_on_tensor_cores",
+    }
     if not device._gpu.profile.software:
         pytest.skip("only a software adapter is offered both kinds of kernel")
     sites = {
