@@ -60,7 +60,7 @@ def check_thirty_two(llm, alone, monkeypatch):
     solo = [alone.generate(prompt, **options).tokens for prompt, options in requests]
     submit, preempt = llm._engine.runner.submit, llm._engine._scheduler._preempt
     monkeypatch.setattr(
-        llm._engine.runner, "submit", lambda step: widths.append(len(step.runs)) or submit(step)
+        llm._engine.runner, "submit", lambda step, **how: widths.append(len(step.runs)) or submit(step, **how)
     )
     monkeypatch.setattr(llm._engine._scheduler, "_preempt", lambda run: preempted.append(run) or preempt(run))
 

@@ -41,9 +41,9 @@ def steps(llm, monkeypatch):
     """Each submitted step's position and token count."""
     recorded, submit = [], llm._engine.runner.submit
 
-    def spy(step):
+    def spy(step, **options):
         recorded.extend((segment.position, segment.length) for segment in step.segments)
-        return submit(step)
+        return submit(step, **options)
 
     monkeypatch.setattr(llm._engine.runner, "submit", spy)
     return recorded

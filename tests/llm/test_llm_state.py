@@ -21,9 +21,9 @@ class Rig:
         self.model, self.llm, self.computed = model, llm, 0
         submit = llm._engine.runner.submit
 
-        def counted(step):
+        def counted(step, **options):
             self.computed += len(step.tokens)
-            return submit(step)
+            return submit(step, **options)
 
         llm._engine.runner.submit = counted
 

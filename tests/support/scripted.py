@@ -83,7 +83,7 @@ class _Script:
     def reset(self):
         pass
 
-    def submit(self, step):
+    def submit(self, step, **_):
         return SimpleNamespace(tokens=[self._next(run.sequence) for run, _ in step.sampled], run=None)
 
     def collect(self, call):

@@ -142,7 +142,7 @@ class Engine:
             if self._constrained and step.is_ahead_of_masks:
                 self._unsampled = step, self.runner.begin(step)
                 return
-            self._in_flight.append((step, self.runner.submit(step)))
+            self._in_flight.append((step, self.runner.submit(step, is_idle=not self._in_flight)))
 
     def _take(self, sequence: Sequence) -> None:
         if sequence not in self._live:

@@ -44,8 +44,6 @@ class Runner:
         ports = decoder.plan.methods[METHOD].inputs
         self._unchanged = [Fed(port.largest) for port in ports]
         self.vocabulary = ports[self._ports["history"]].largest[1]
-        self._latest: Pending | None = None
-        """The step that was submitted last, until it is collected."""
         self._sent: dict[str, tuple[list[object], Fed]] = {}
         """What some of the inputs hold now, so that they need not be uploaded again."""
         self._unclean: set[tuple[str, int]] = set()
@@ -57,11 +55,11 @@ class Runner:
         if not self.executable.state_is_whole:
             self.executable.reset()
 
-    def submit(self, step: Step) -> Pending:
+    def submit(self, step: Step, *, is_idle: bool) -> Pending:
+        """`is_idle` says that no earlier step is in flight."""
         call = self._call(step)
         self._write_masks(step)
-        self._latest = self.executable.submit(METHOD, *call, is_idle=self._latest is None)
-        return self._latest
+        return self.executable.submit(METHOD, *call, is_idle=is_idle)
 
     def begin(self, step: Step) -> Callable[[], Pending]:
         """Submit all but the sampler, while the masks are worked out. The function then submits that."""
@@ -69,8 +67,7 @@ class Runner:
 
         def finish() -> Pending:
             self._write_masks(step)
-            self._latest = submit_sampler()
-            return self._latest
+            return submit_sampler()
 
         return finish
 
@@ -103,7 +100,6 @@ class Runner:
 
     def collect(self, call: Pending) -> tuple[list[int], Array | None, Array | None]:
         """The sampled tokens, and their logits and log-probabilities if any sequence wants them."""
-        self._latest = None if call is self._latest else self._latest
         results = call.result()
         return (
             [] if results[_TOKENS] is None else results[_TOKENS].tolist(),

@@ -162,6 +162,7 @@ def _pad(x: Value, *, before: Sequence[int], after: Sequence[int], filler: float
 
 
 def _unary(name: str, x: Value) -> Value:
+    """Unlike `ir.apply`, this and the next fix the count of operands, which a damaged file may get wrong."""
     return ir.apply(name, x)
 
 

@@ -46,12 +46,10 @@ def check_inputs(method: Method, inputs: Sequence[Array | Fed]) -> list[int]:
     """The call's registers. Anything that the host can tell is wrong is raised here, before any write."""
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
         _check_port(position, port, given)
-    symbols = [_symbol(method, i, inputs) for i in range(len(method.symbols))]
-    registers = integers.run(method.program, symbols)
+    registers = integers.run(method.program, [_symbol(method, i, inputs) for i in range(len(method.symbols))])
     for position, (port, given) in enumerate(zip(method.inputs, inputs, strict=True)):
-        shape = given.shape
-        for axis, register in enumerate(port.shape):
-            if shape[axis] != registers[register]:
+        for axis, (register, size) in enumerate(zip(port.shape, given.shape, strict=True)):
+            if size != registers[register]:
                 raise InputError(
                     f"input {position} has shape {given.shape}, "
                     f"but its dimension {axis} must be {registers[register]}"

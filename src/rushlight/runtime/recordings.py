@@ -24,13 +24,10 @@ class Recording:
 
     def with_head_start(self) -> Recording:
         """For an idle device, which can work on a first part while the host records the rest."""
-        first, *later = self.submissions
-        cut = len(first) // 3
-        return (
-            replace(self, submissions=[first[:cut], first[cut:], *later])
-            if cut >= _LEAST_HEAD_START
-            else self
-        )
+        if (count := len(self.submissions[0]) // 3) < _LEAST_HEAD_START:
+            return self
+        early, rest = self.cut(count)
+        return replace(self, submissions=[*early, *rest.submissions])
 
     def cut(self, count: int) -> tuple[Sequence[list[Launch]], Recording]:
         """The submissions of the first `count` dispatches, and a recording with the others left to submit."""

@@ -66,10 +66,8 @@ STAGED = Tiles(
     [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)],
 )
 # Decoding and staging the weights is what costs, so these tiles are tall: each weight serves many rows.
-_TALL, _HALF_AS_TALL = (
-    Tile(256, 64, 64, 4, 1, is_direct=True),
-    Tile(128, 64, 64, 4, 1, is_direct=True, lookahead=4),
-)
+_TALL = Tile(256, 64, 64, 4, 1, is_direct=True)
+_HALF_AS_TALL = Tile(128, 64, 64, 4, 1, is_direct=True, lookahead=4)
 DIRECT = Tiles({32: STAGED.short[32], 128: _HALF_AS_TALL, 256: _TALL}, [_TALL, _HALF_AS_TALL])
 # A part of K that is any shorter would write more partial sums than it reads weights.
 _LEAST_STEPS = 4
@@ -217,10 +215,8 @@ def _halve_rows(product: Product, size: int | None) -> tuple[Launch, Stored, Val
 
     Given a `size`, the results are square matrices of that side, each in one piece.
     """
-    kernel, rows = (
-        Kernel("halve_rows", product.task),
-        expr.ceildiv(product.m, size) * size if size else product.m,
-    )
+    kernel = Kernel("halve_rows", product.task)
+    rows = expr.ceildiv(product.m, size) * size if size else product.m
     halves, factors = scratch("halves", (1, rows, product.k), DType.F16), scratch("factors", (product.m,))
     kernel.reader("load", product.a, run=8)
     if product.gain is not None:
