@@ -78,9 +78,11 @@ def test_it_records_the_dispatches_of_the_native_executor(page, sample, monkeypa
     played = Played(page, "sample", profile="baseline")
     with rushlight.Device(profile="baseline") as device:
         gpu, launched, seen = device._gpu, [], set()
-        gpu.profile, submit = BASELINE, gpu.submit
+        gpu.profile, submit = BASELINE, gpu.submit_passes
         method = rushlight.load(sample, device=device).load_method("forward")
-        monkeypatch.setattr(gpu, "submit", lambda work, copies: (launched.extend(work), submit(work, copies)))
+        monkeypatch.setattr(
+            gpu, "submit_passes", lambda passes: (launched.extend(passes[0][0]), submit(passes))
+        )
         for count, outputs in [(6, None), (1, None), (0, None), (2, [1]), (2, [])]:
             launched.clear()
             method.execute([rows(count), IDS], outputs)

@@ -1,5 +1,6 @@
 """Many sequences in one step, on a tiny random model."""
 
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 import rushlight
 from rushlight.checkpoints.tensors import EMBEDDING
-from rushlight.llm import decoder
+from rushlight.llm import decoder, engine
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint
 
 CONTEXT = 96
@@ -57,7 +58,9 @@ def mixed_requests():
 
 def check_thirty_two(llm, alone, monkeypatch):
     requests, widths, preempted = mixed_requests(), [], []
+    monkeypatch.setattr(engine, "_REPEAT_SECONDS", 0)
     solo = [alone.generate(prompt, **options).tokens for prompt, options in requests]
+    monkeypatch.setattr(engine, "_REPEAT_SECONDS", math.inf)
     submit, preempt = llm._engine.runner.submit, llm._engine._scheduler._preempt
     monkeypatch.setattr(
         llm._engine.runner, "submit", lambda step, **how: widths.append(len(step.runs)) or submit(step, **how)
@@ -97,6 +100,23 @@ def test_so_they_do_with_a_gpus_kernels_and_windows(tmp_path, gpu_kernels, monke
     with load(folder, gpu_kernels, parallel=4) as llm, load(folder, gpu_kernels, parallel=5) as whole:
         assert (llm._engine.layout.rewind, whole._engine.layout.rewind) == (16, None)
         check_thirty_two(llm, whole, monkeypatch)
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_steps_that_share_a_submission_give_the_same_tokens(tmp_path, device, monkeypatch, window):
+    windows = {"model_type": "mistral", "sliding_window": window} if window else {}
+    folder, prompts = write_checkpoint(tmp_path, eos_token_id=None, **windows), [[1, 2, 3], [4] * 20, [5]]
+    with load(folder, device, context=256, parallel=3) as llm:
+        answers, submissions = [], []
+        for seconds in (0, math.inf):
+            monkeypatch.setattr(engine, "_REPEAT_SECONDS", seconds)
+            before = device.stats.submissions
+            answers.append(
+                [[x.tokens for x in llm.batch(prompts, max_tokens=50, **each)] for each in SETTINGS]
+            )
+            submissions.append(device.stats.submissions - before)
+    assert answers[0] == answers[1]
+    assert submissions[1] < submissions[0] / 2
 
 
 def test_a_batch_takes_every_kind_of_prompt_and_keeps_their_order(llm):

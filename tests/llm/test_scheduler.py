@@ -42,25 +42,32 @@ class Device:
         self.previous, self.computed = [], 0
 
     def run(self, step):
+        sampled = []
+        for ahead in range(step.repeats):
+            sampled += self.run_once(step, ahead)
+        return sampled
+
+    def run_once(self, step, ahead):
         layout, results = self.layout, {}
+        segments = [segment._replace(position=segment.position + ahead) for segment in step.segments]
         assert len(step.tokens) <= layout.chunk
         assert len({segment.lane for segment in step.segments}) == len(step.segments) <= layout.lanes
         for lane, position, slots in step.pages:
             self.pages[lane, position : position + len(slots)] = slots
         before = dict(self.slots)  # No segment may rest on what another writes in the same step.
-        for segment in step.segments:
+        for segment in segments:
             given = step.tokens[segment.first : segment.first + segment.length]
             tokens = (*self.prefix(segment, before), *(t if t >= 0 else self.previous[-1 - t] for t in given))
             self.write(segment, tokens)
-            results[segment] = successor(tokens)
-        for segment in step.segments:  # Nor may it overwrite what another reads.
+            results[segment.lane] = successor(tokens)
+        for segment in segments:  # Nor may it overwrite what another reads.
             self.prefix(
                 segment._replace(position=segment.position + segment.length, state_in=segment.state_out),
                 self.slots,
             )
         self.computed += len(step.tokens)
         if step.sampled:
-            self.previous = [results[segment] for _, segment in step.sampled]
+            self.previous = [results[segment.lane] for _, segment in step.sampled]
         return self.previous if step.sampled else []
 
     def prefix(self, segment, slots):
@@ -97,7 +104,8 @@ class Device:
 
 
 class Rig:
-    def __init__(self, layout, backlog=6):
+    def __init__(self, layout, backlog=6, repeats=1):
+        self.repeats = repeats
         self.scheduler, self.device, self.in_flight = Scheduler(layout, backlog), Device(layout), deque()
 
     def add(self, prompt, count, **options):
@@ -106,6 +114,7 @@ class Rig:
 
     def advance(self, *, loses_results=False):
         while len(self.in_flight) < DEPTH and (step := self.scheduler.schedule()):
+            self.scheduler.repeat(step, self.repeats)
             self.in_flight.append((step, self.device.run(step)))
         if self.in_flight:
             step, tokens = self.in_flight.popleft()
@@ -141,7 +150,7 @@ def test_every_sequence_gets_its_solo_answer_whatever_else_happens(kind, seeds):
     for seed in seeds:
         chance = random.Random(seed)
         context, lanes = chance.choice([9, 40, 100]), chance.choice([1, 2, 5])
-        rig = Rig(CacheLayout(context, lanes, chance.choice([5, 12]), **KINDS[kind]))
+        rig = Rig(CacheLayout(context, lanes, chance.choice([5, 12]), **KINDS[kind]), repeats=1 + seed % 4)
         sequences, unread = [], set()
         for _ in range(200):
             if chance.random() < 0.15:

@@ -20,7 +20,7 @@ def test_interrupted_and_refused_calls_hold_no_memory(device, monkeypatch):
     for _ in range(3):
         with pytest.raises(rushlight.Error, match="32-bit"):
             program([1, 2**40])
-        for step in ("wait", "submit"):
+        for step in ("wait", "submit_passes"):
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 patch.setattr(device._gpu, step, interrupt)
                 program([3, 4])

@@ -65,7 +65,10 @@ class SlotPool:
 
     def allocate(self, count: int) -> Array:
         """The caller has seen that they are available. Old prefixes lose their ends to make room."""
-        free = np.flatnonzero((self._users | self._holders) == 0)
+        is_free = (self._users | self._holders) == 0
+        first = int(is_free.argmax())
+        # Listing all the free slots of a long context is slow, and the first ones mostly lie together.
+        free = np.flatnonzero(is_free[: first + count] if is_free[first : first + count].all() else is_free)
         for prefix in list(self._prefixes) if len(free) < count else ():
             while len(free) < count and (spare := self.cost(prefix.slots)):
                 lost = self._shorten(prefix, len(prefix.slots) - min(spare, count - len(free)))

@@ -7,6 +7,7 @@ So no step runs while nobody reads, and a generation can be dropped at any point
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +23,10 @@ from rushlight.runtime.gpu import Gpu
 STEPS_IN_FLIGHT = 3
 # How many times that many tokens a sequence may get ahead of its reader.
 _BACKLOG = 8
+# Steps that together take less than this go in one submission, or the host would not keep up with the GPU.
+# No reader notices that their tokens arrive together.
+_REPEAT_SECONDS = 0.004
+_MOST_REPEATS = 4
 
 
 class Engine:
@@ -43,6 +48,8 @@ class Engine:
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._unsampled: tuple[Step, Callable[[], Pending]] | None = None
         """A step after those, whose sampler is held back for its masks, and what submits that."""
+        self._repeats = 1
+        self._collected_at = 0.0
         self._is_consistent = True
         self._driver = threading.Lock()
         self._progress = threading.Condition()
@@ -129,7 +136,15 @@ class Engine:
                     run.sequence.error = run.sequence.error if run.sequence.has_ended else fault
                 return
             scheduler.complete(step, *results)
+            self._keep_pace(step)
         self._is_consistent = True
+
+    def _keep_pace(self, collected: Step) -> None:
+        """Choose how often to repeat steps, from the time between results, the readers' included."""
+        earlier, self._collected_at = self._collected_at, time.perf_counter()
+        if self._depth > 1 and self.runner.can_repeat:
+            fitting = collected.repeats * _REPEAT_SECONDS / max(self._collected_at - earlier, 1e-9)
+            self._repeats = 1 if self._constrained else max(1, int(min(fitting, _MOST_REPEATS)))
 
     def _submit_steps(self) -> None:
         if self._unsampled:
@@ -142,6 +157,10 @@ class Engine:
             if self._constrained and step.is_ahead_of_masks:
                 self._unsampled = step, self.runner.begin(step)
                 return
+            if step.admitted:  # Its first token would wait while the host recorded longer submissions.
+                self._repeats = 1
+            elif self._repeats > 1:
+                self._scheduler.repeat(step, self._repeats)
             self._in_flight.append((step, self.runner.submit(step, is_idle=not self._in_flight)))
 
     def _take(self, sequence: Sequence) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rushlight.core.batch import METHOD, OUTPUTS, CacheLayout, Place, Segment
+from rushlight.core.batch import METHOD, OUTPUTS, CacheLayout, Place, Segment, Settings
 from rushlight.core.dtypes import Array
 from rushlight.core.progress import progress
 from rushlight.llm.sampling import SUPPRESSED
@@ -41,9 +41,11 @@ class Runner:
         self.executable = _load(gpu, decoder)
         self.layout = decoder.layout
         self._ports = {name: position for position, name in enumerate(decoder.inputs)}
-        ports = decoder.plan.methods[METHOD].inputs
-        self._unchanged = [Fed(port.largest) for port in ports]
-        self.vocabulary = ports[self._ports["history"]].largest[1]
+        method = decoder.plan.methods[METHOD]
+        self._unchanged = [Fed(port.largest) for port in method.inputs]
+        self.vocabulary = method.inputs[self._ports["history"]].largest[1]
+        self.can_repeat = not ("position" in self._ports or method.flow)
+        """An exported model's sizes change with each step."""
         self._sent: dict[str, tuple[list[object], Fed]] = {}
         """What some of the inputs hold now, so that they need not be uploaded again."""
         self._unclean: set[tuple[str, int]] = set()
@@ -58,6 +60,8 @@ class Runner:
     def submit(self, step: Step, *, is_idle: bool) -> Pending:
         """`is_idle` says that no earlier step is in flight."""
         call = self._call(step)
+        if step.repeats > 1:
+            return self.executable.repeat(METHOD, *call, self._repeated(step))
         self._write_masks(step)
         return self.executable.submit(METHOD, *call, is_idle=is_idle)
 
@@ -92,6 +96,20 @@ class Runner:
                 feed[_HISTORY] = self._ports["history"]
         return inputs, outputs, feed
 
+    def _repeated(self, step: Step) -> dict[int, Array]:
+        """The inputs that change from one repeat to the next, for each after the first."""
+        repeats = range(1, step.repeats)
+        places = [
+            Place(position + ahead, lane, run.slots[position + ahead] if self.layout.paged else 0, number)
+            for ahead in repeats
+            for number, (run, (_, _, lane, position, _, _)) in enumerate(step.sampled)
+        ]
+        later = {self._ports["places"]: np.array(places, np.int32).reshape(len(repeats), -1)}
+        if not all(run.sequence.sampling.is_greedy for run in step.runs):
+            self._sent.pop("settings", None)
+            later[self._ports["settings"]] = np.array([_settings(step, n) for n in repeats], np.float32)
+        return later
+
     def _write_masks(self, step: Step) -> None:
         """A row whose mask is missing is sampled all the same, and the scheduler ignores its token."""
         for run, _ in step.sampled:
@@ -101,11 +119,8 @@ class Runner:
     def collect(self, call: Pending) -> tuple[list[int], Array | None, Array | None]:
         """The sampled tokens, and their logits and log-probabilities if any sequence wants them."""
         results = call.result()
-        return (
-            [] if results[_TOKENS] is None else results[_TOKENS].tolist(),
-            results[_LOGITS],
-            results[_LOGPROBS],
-        )
+        tokens = [] if results[_TOKENS] is None else results[_TOKENS].ravel().tolist()
+        return tokens, results[_LOGITS], results[_LOGPROBS]
 
     def _prepare_lane(self, run: Run) -> None:
         sampling, lane = run.sequence.sampling, run.lane.number
@@ -130,7 +145,7 @@ class Runner:
         if "position" in self._ports:
             tokens = self._ints("tokens", [step.tokens])
             return {"tokens": tokens, "position": np.array([segments[0].position], np.int32)}
-        longest = max(segment.position + segment.length for segment in segments)
+        longest = max(segment.position + segment.length for segment in segments) + step.repeats - 1
         batch = {
             "tokens": self._ints("tokens", step.tokens),
             "places": _places(step),
@@ -145,11 +160,7 @@ class Runner:
         return batch | {"segments": np.array(segments, np.int32) if is_read else Fed(shape)}
 
     def _sampling(self, step: Step) -> dict[str, Array | Fed]:
-        rows = [
-            run.sequence.sampling.settings(run.sequence.seeds, segment.position + segment.length)
-            for run, segment in step.sampled
-        ]
-        width = self._unchanged[self._ports["settings"]].shape[1]
+        rows, width = _settings(step), len(Settings._fields)
         return {
             "settings": self._changed("settings", rows, np.float32) if rows else Fed((1, width)),
             "lanes": self._ints("lanes", [segment.lane for _, segment in step.sampled] or [0]),
@@ -174,6 +185,13 @@ class Runner:
 
     def _write(self, name: str, offset: int, values: Array) -> None:
         self.executable.write_input(METHOD, self._ports[name], offset, values)
+
+
+def _settings(step: Step, ahead: int = 0) -> list[Settings]:
+    return [
+        run.sequence.sampling.settings(run.sequence.seeds, segment.position + segment.length + ahead)
+        for run, segment in step.sampled
+    ]
 
 
 def _places(step: Step) -> Array:

@@ -57,6 +57,8 @@ class Sampling:
 
     def seeds(self) -> tuple[int, int]:
         """A draw's noise comes from these and its position, so they serve a whole generation."""
+        if self.is_greedy:
+            return 0, 0
         generator = random.Random(None if self.seed is None else int(self.seed) % 2**64)
         return generator.getrandbits(24), generator.getrandbits(24)
 

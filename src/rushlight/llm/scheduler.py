@@ -127,6 +127,8 @@ class Step:
     """Changes to the page table: a lane, a position, and the slots from there on."""
     admitted: list[Run] = field(default_factory=list)
     """The runs for which this is the first step."""
+    repeats: int = 1
+    """How many times it runs, each a position further and on the tokens that the last one sampled."""
 
     @property
     def is_ahead_of_masks(self) -> bool:
@@ -171,11 +173,28 @@ class Scheduler:
             self._last_sampling = step
         return step
 
+    def repeat(self, step: Step, most: int) -> None:
+        """Have the latest step run up to `most` times, if it only decodes and the host wants only tokens."""
+        if self.layout.snapshots:  # There are too few of them to go back that many steps.
+            return
+        if step.tokens != list(range(-1, -1 - len(step.sampled), -1)):
+            return
+        for run in step.runs:
+            sequence = run.sequence
+            if sequence.matcher or sequence.wants_logits or sequence.wants_logprobs:
+                return
+            end = min(sequence.most_tokens - 1, len(run.slots) if self.layout.paged else self.layout.context)
+            most = min(most, 1 + end - run.position)
+        step.repeats = most
+        for run in step.runs:
+            run.lane.advance(run.position, run.position + most - 1)
+            run.position += most - 1
+
     def complete(
         self, step: Step, tokens: Iterable[int], logits: Array | None, logprobs: Array | None = None
     ) -> None:
         """Take a step's results. Steps complete in the order in which they were scheduled."""
-        for row, ((run, _), token) in enumerate(zip(step.sampled, tokens, strict=True)):
+        for row, ((run, _), token) in enumerate(zip(step.sampled * step.repeats, tokens, strict=True)):
             sequence = run.sequence
             if sequence.has_ended or run not in self.running:
                 continue

@@ -22,7 +22,7 @@ from rushlight.plan.storage import ALIGNMENT, Storage, decode, encode, joined
 from rushlight.runtime.calls import Fed, InputChecker
 from rushlight.runtime.flow import follow
 from rushlight.runtime.gpu import Gpu
-from rushlight.runtime.native.commands import Copy, Reading
+from rushlight.runtime.native.commands import Copy, Pass, Reading
 from rushlight.runtime.owned import Allocation, OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
 from rushlight.runtime.staging import Staging
@@ -197,8 +197,32 @@ class Executable:
             else:
                 recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
                 if is_idle or not (self._has_state or keep):
-                    recording = recording.with_head_start()
+                    recording = recording.with_head_start
             return self._finish(method, registers, recording, read, feed, keep=keep)
+
+    def repeat(
+        self,
+        name: str,
+        inputs: Sequence[Array | Fed],
+        outputs: Collection[int],
+        feed: Mapping[int, int],
+        later: Mapping[int, Array],
+    ) -> Pending:
+        """As `submit`, with further calls in the same submission, which spares the host much of their cost.
+
+        `later` has some inputs' values for those calls, stacked. Nothing checks them, and no size may depend
+        on them. The results are stacked too.
+        """
+        method, wanted = self.plan.methods[name], frozenset([*outputs, *feed])
+        assert not method.flow
+        rows = {
+            self.buffers[method.inputs[i].buffer]: encode(x, method.inputs[i].storage).reshape(len(x), -1)
+            for i, x in later.items()
+        }
+        with self.in_use():
+            registers = self._take_inputs(name, inputs)
+            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+            return self._finish(method, registers, recording, outputs, feed, later=self._staging.hold(rows))
 
     def begin(
         self,
@@ -223,7 +247,7 @@ class Executable:
             early, rest = recording.cut([*reads_it, True].index(True))
             for launches in early:
                 self.gpu.submit(launches, [])
-        return partial(self._finish, method, registers, rest, outputs, feed, keep=False)
+        return partial(self._finish, method, registers, rest, outputs, feed)
 
     def _take_inputs(self, name: str, inputs: Sequence[Array | Fed]) -> list[int]:
         """Check and write them. Gives the call's registers."""
@@ -260,7 +284,7 @@ class Executable:
             unawaited = 0
             with self.in_use():
                 readings = self._run_and_read(
-                    _NOTHING, {buffer: 4, **self._faults(method.fault)}, [], method.fault
+                    _NOTHING, {buffer: 4, **self._faults(method.fault)}, [[]], method.fault
                 )
             data = self.collect(readings)
             _raise_faults(self.plan, method, data)
@@ -284,9 +308,13 @@ class Executable:
         read: Collection[int],
         feed: Mapping[int, int],
         *,
-        keep: bool,
+        keep: bool = False,
+        later: Sequence[list[Copy]] = (),
     ) -> Pending:
-        """Submit a recording, with the copies that take its results where they are wanted."""
+        """Submit a recording, with the copies that take its results where they are wanted.
+
+        It runs again for each of `later`, after those copies.
+        """
         ports = {i: port for i, port in enumerate(method.outputs) if isinstance(port, Port)}
         sizes = {i: _live_bytes(ports[i], registers) for i in (*read, *feed) if i in ports}
         # Outputs may share a buffer, and then the longest wins.
@@ -301,9 +329,12 @@ class Executable:
             ]
             kept = {buffer: Allocation(self.gpu, size) for buffer, size in kept_sizes.items()}
             feeds += [Copy(self.buffers[b], kept[b].buffer, size) for b, size in kept_sizes.items()]
-            readings = self._run_and_read(recording, fetched, feeds, fault)
+            readings = self._run_and_read(recording, fetched, [feeds + each for each in (*later, [])], fault)
             readings = readings or (self._fence() if kept else {})
-        return Pending(self, method, registers, recording, frozenset(read), readings, kept if keep else None)
+        calls = 1 + len(later)
+        return Pending(
+            self, method, registers, recording, frozenset(read), readings, kept if keep else None, calls
+        )
 
     def _faults(self, fault: int | None) -> dict[int, int]:
         """The fault buffer, if there is one, with its size."""
@@ -348,27 +379,35 @@ class Executable:
             self._symbols_sent = symbols
 
     def _run_and_read(
-        self, recording: Recording, fetched: Mapping[int, int], feeds: list[Copy], fault: int | None
+        self, recording: Recording, fetched: Mapping[int, int], feeds: list[list[Copy]], fault: int | None
     ) -> Readings:
-        """`fetched` says how many bytes to read of each buffer."""
+        """Run once for each list of `feeds`, and read as many bytes of each buffer as `fetched` says."""
         staging: dict[int, Any] = {}
+        calls, read = len(feeds), self.gpu.commands.read
         try:
             for buffer in fetched:
-                staging[buffer] = self._staging.take(self.buffers[buffer].size)
-            copies = [Copy(self.buffers[buffer], staging[buffer], size) for buffer, size in fetched.items()]
-            self._run(recording, copies + feeds, fault)
-            return {b: (staging[b], self.gpu.commands.read(staging[b], size)) for b, size in fetched.items()}
+                staging[buffer] = self._staging.take(calls * self.buffers[buffer].size)
+            copies = [
+                [Copy(self.buffers[b], staging[b], size, call * size) for b, size in fetched.items()] + fed
+                for call, fed in enumerate(feeds)
+            ]
+            self._run(recording, copies, fault)
+            return {b: (staging[b], read(staging[b], calls * size)) for b, size in fetched.items()}
         except BaseException:
             self._staging.discard(staging.values())
             raise
 
-    def _run(self, recording: Recording, copies: list[Copy], fault: int | None) -> None:
+    def _run(self, recording: Recording, copies: list[list[Copy]], fault: int | None) -> None:
         """The fault flags are cleared after they are copied out, even if Ctrl-C cuts the call short."""
         clear = self._clearing(fault)
+        passes: list[Pass] = []
         try:
-            for launches in recording.submissions[:-1]:
-                self.gpu.submit(launches, [])
-            self.gpu.submit(recording.submissions[-1], copies + clear)
+            for after_call in copies:
+                for launches in recording.submissions[:-1]:
+                    self.gpu.submit_passes([*passes, (launches, [])])
+                    passes = []
+                passes.append((recording.submissions[-1], after_call))
+            self.gpu.submit_passes([*passes, ([], clear)] if clear else passes)
         except KeyboardInterrupt:
             self.state_is_whole = len(recording.submissions) == 1 or not self._has_state
             self.gpu.submit([], clear)
@@ -407,6 +446,8 @@ class Pending:
     readings: Readings
     kept: Mapping[int, Allocation] | None
     """For a call whose results stay on the device: the copy of each output's buffer."""
+    calls: int = 1
+    """How many times it was repeated. Each reading holds that many equal parts."""
 
     @property
     def run(self) -> Run:
@@ -430,7 +471,7 @@ class Pending:
                 if self.kept is not None:
                     results[position] = self._tensor(self.kept.get(port.buffer), shape, port)
                     continue
-                result = decode(data.get(port.buffer, bytearray()), port.storage, port.dtype, shape)
+                result = self._array(data.get(port.buffer, bytearray()), shape, port)
                 # Equal outputs share a buffer, but the caller may change one of them.
                 results[position] = result.copy() if port.buffer in used else result
                 used.add(port.buffer)
@@ -439,6 +480,12 @@ class Pending:
         if self.kept:
             self.kept = {}  # A caller may hold this call for its `run`, after it has dropped the tensors.
         return results
+
+    def _array(self, data: bytearray, shape: Sequence[int], port: Port) -> Array:
+        if self.calls == 1:
+            return decode(data, port.storage, port.dtype, shape)
+        padded = decode(data, port.storage, port.dtype, [8 * len(data) // port.storage.bits])
+        return padded.reshape(self.calls, -1)[:, : math.prod(shape)].reshape(self.calls, *shape)
 
     def _tensor(self, memory: Allocation | None, shape: Sequence[int], port: Port) -> Tensor:
         if memory is None:  # It has no elements.
@@ -449,7 +496,8 @@ class Pending:
 
 def _raise_faults(plan: Plan, method: Method, data: Mapping[int, bytearray]) -> None:
     if method.fault is not None and method.fault in data:
-        for message, raised in zip(plan.faults, memoryview(data[method.fault]).cast("i"), strict=False):
+        flags = memoryview(data[method.fault])[-plan.buffers[method.fault].size :]  # After the last repeat.
+        for message, raised in zip(plan.faults, flags.cast("i"), strict=False):
             if raised:
                 raise InputError(message)
 

@@ -12,7 +12,7 @@ from rushlight.core.dtypes import Array
 from rushlight.core.errors import DeviceError, Error
 from rushlight.plan.profile import Profile
 from rushlight.runtime.adapters import Adapter, warn_of_dawn
-from rushlight.runtime.native.commands import Commands, Copy, Launch, fastest_commands
+from rushlight.runtime.native.commands import Commands, Copy, Launch, Pass, fastest_commands
 from rushlight.runtime.native.drivers import claim_drivers, is_forked
 from rushlight.runtime.native.libraries import MATRIX_FEATURE, WIDTH_FEATURE
 from rushlight.runtime.pipelines import Pipelines
@@ -211,7 +211,10 @@ class Gpu:
         self.handle.queue.on_submitted_work_done_sync()
 
     def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
-        self.commands.submit(launches, copies)
+        self.submit_passes([(launches, copies)])
+
+    def submit_passes(self, passes: Sequence[Pass]) -> None:
+        self.commands.submit(passes)
         self.stats.submissions += 1
         self._unflushed = 0
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rushlight.plan.schema import Method, Run
 from rushlight.runtime.calls import choose_dispatches
 from rushlight.runtime.native.commands import Launch
 
-# Fewer dispatches take less time to record than a submission takes.
-_LEAST_HEAD_START = 16
+# An H200 runs this many small dispatches in the time that a slow host needs to record and submit them.
+_HEAD_START = 32
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,19 @@ class Recording:
     may_fault: bool = True
     """Whether any of them can raise a fault flag. If none can, the flags need not be read."""
 
+    @cached_property
     def with_head_start(self) -> Recording:
-        """For an idle device, which can work on a first part while the host records the rest."""
-        if (count := len(self.submissions[0]) // 3) < _LEAST_HEAD_START:
-            return self
-        early, rest = self.cut(count)
-        return replace(self, submissions=[*early, *rest.submissions])
+        """For an idle device, which works on each part while the host records the next.
+
+        The parts grow as the device falls behind, since every submission costs the host time.
+        """
+        first, *others = self.submissions
+        parts, done, count = [], 0, _HEAD_START
+        while 2 * (len(first) - done) >= 3 * count:
+            parts.append(first[done : done + count])
+            done += count
+            count = max(count, done // 2)
+        return replace(self, submissions=[*parts, first[done:], *others])
 
     def cut(self, count: int) -> tuple[Sequence[list[Launch]], Recording]:
         """The submissions of the first `count` dispatches, and a recording with the others left to submit."""

@@ -30,6 +30,8 @@ class Copy(NamedTuple):
     source_offset: int = 0
 
 
+Pass = tuple[Sequence[Launch], Sequence[Copy]]
+"""A compute pass, and the copies after it."""
 Reading = Callable[[], bytearray | None]
 """Gives a staging buffer's bytes, once, or None while the GPU is still at work."""
 Filler = Callable[[int, Array], object]
@@ -44,8 +46,7 @@ class Commands(Protocol):
 
     def unmap(self, staging: Any) -> None: ...
 
-    def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
-        """One compute pass, then the copies."""
+    def submit(self, passes: Sequence[Pass]) -> None: ...
 
     def read(self, staging: Any, size: int) -> Reading: ...
 
@@ -64,16 +65,17 @@ class PublicCommands:
     def unmap(self, staging: Any) -> None:
         staging.unmap()
 
-    def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+    def submit(self, passes: Sequence[Pass]) -> None:
         encoder = self._device.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        for pipeline, bind_group, x, y in launches:
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, bind_group)
-            compute.dispatch_workgroups(x, y)
-        compute.end()
-        for source, destination, size, offset, source_offset in copies:
-            encoder.copy_buffer_to_buffer(source, source_offset, destination, offset, size)
+        for launches, copies in passes:
+            compute = encoder.begin_compute_pass()
+            for pipeline, bind_group, x, y in launches:
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bind_group)
+                compute.dispatch_workgroups(x, y)
+            compute.end()
+            for source, destination, size, offset, source_offset in copies:
+                encoder.copy_buffer_to_buffer(source, source_offset, destination, offset, size)
         self._device.queue.submit([encoder.finish()])
 
     def read(self, staging: Any, size: int) -> Reading:
@@ -130,16 +132,17 @@ class RawCommands:
     def unmap(self, staging: Any) -> None:
         self._checked.wgpuBufferUnmap(staging._internal)
 
-    def submit(self, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+    def submit(self, passes: Sequence[Pass]) -> None:
         lib, null = self._lib, self._ffi.NULL
         encoder = self._checked.wgpuDeviceCreateCommandEncoder(self._device, null)
         try:
-            if launches:
-                self._record(encoder, launches)
-            for source, destination, size, offset, source_offset in copies:
-                lib.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, source._internal, source_offset, destination._internal, offset, size
-                )
+            for launches, copies in passes:
+                if launches:
+                    self._record(encoder, launches)
+                for source, destination, size, offset, source_offset in copies:
+                    lib.wgpuCommandEncoderCopyBufferToBuffer(
+                        encoder, source._internal, source_offset, destination._internal, offset, size
+                    )
             commands = self._checked.wgpuCommandEncoderFinish(encoder, null)
             self._checked.wgpuQueueSubmit(self._queue, 1, [commands])
             lib.wgpuCommandBufferRelease(commands)
