@@ -56,7 +56,9 @@ async function requestAdapter() {
       : "WebGPU needs a secure page; serve this folder over https, or from localhost";
     throw new RushlightError("unsupported", reason);
   }
-  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  const request = () => navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  // Chromium on Linux refuses the first request that it gets after it starts.
+  const adapter = (await request()) ?? (await request());
   if (adapter) return adapter;
   throw new RushlightError(
     "unsupported",
