@@ -8,10 +8,31 @@ from rushlight import ir
 from rushlight.api.model import Model
 from rushlight.core.dtypes import DType
 from rushlight.plan.profile import Profile
+from rushlight.runtime.native.libraries import Library
 from tests.support.graphs import Loaded, dim, graph_of, has_tensor_cores, open_device, randn, weight
+from tests.support.matrices import imitated
 
 needs_tensor_cores = pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
 F16_OPERANDS = 2e-3
+
+
+@pytest.fixture
+def apples_matrices(monkeypatch):
+    """A device that compiles for the matrices of Apple's GPUs, and imitates them."""
+    monkeypatch.setattr(Library, "dialect", lambda *given, own=Library.dialect: imitated(own(*given)))
+    matrices = {
+        "matrix_size": 8,
+        "matrix_lanes": 32,
+        "matrix_rows": 8,
+        "matrix_columns": 8,
+        "matrix_floats": True,
+    }
+    with rushlight.Device() as device:
+        profile = replace(
+            device._gpu.profile, software=False, integer_dots=False, tuning=(("tile_groups", 4),)
+        )
+        device._gpu.profile = replace(profile, workgroup_bytes=32 << 10, **matrices)
+        yield device
 
 
 def plain(kind, n, k, **options):
@@ -109,13 +130,17 @@ def test_whole_steps_of_k_are_loaded_straight_from_storage(layer, kind, n):
 
 @needs_tensor_cores
 @pytest.mark.parametrize(
-    ("layer", "n", "k", "tile"),
-    [(plain, 131, 1120, "64x128"), (normed_swiglu, 70, 544, "64x128"), (plain, 131, 1088, "128x64")],
+    ("layer", "n", "k", "tiles"),
+    [
+        (plain, 131, 1120, "64x128 64x128"),
+        (normed_swiglu, 70, 544, "64x128 64x128"),
+        (plain, 131, 1088, "128x64 64x64"),
+    ],
 )
-def test_few_rows_on_tensor_cores_split_k(layer, n, k, tile):
+def test_few_rows_on_tensor_cores_split_k(layer, n, k, tiles):
     loaded = Loaded(graph_of(layer("int4", n, k), (dim("m", 100), k)), open_device("tensor"))
-    assert loaded.routes(randn(100, k), tolerance=F16_OPERANDS) == [f"int4_tensor_split_{tile}"]
-    assert loaded.routes(randn(9, k), tolerance=F16_OPERANDS) == ["int4_tensor_split_32x128"]
+    for m, tile in zip((100, 50, 9), [*tiles.split(), "32x64"], strict=True):
+        assert loaded.routes(randn(m, k), tolerance=F16_OPERANDS) == [f"int4_tensor_split_{tile}"]
 
 
 @needs_tensor_cores
@@ -124,6 +149,27 @@ def test_a_transposed_quantised_weight_runs_on_tensor_cores(k, tile):
     graph = graph_of(lambda dy: ir.linear(dy, ir.transpose(weight("int4", k, 96))), (40, k))
     routes = Loaded(graph, open_device("tensor")).routes(randn(40, k), tolerance=F16_OPERANDS)
     assert routes == [f"int4_tensor_gemm_{tile}"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "kind", "n", "k"), [(normed_swiglu, "Q4_K", 70, 512), (plain, "int4", 131, 544)]
+)
+def test_apples_f32_matrices_multiply_quantised_weights(apples_matrices, layer, kind, n, k):
+    loaded = Loaded(graph_of(layer(kind, n, k), (dim("m", 70), k)), apples_matrices)
+    for m, route in ((70, "gemm_64x128"), (40, "gemm_32x64"), (9, "split_32x64")):
+        assert loaded.routes(randn(m, k), tolerance=F16_OPERANDS) == [f"{kind.lower()}_tensor_{route}"]
+
+
+@pytest.mark.slow
+def test_apples_f32_matrices_load_f16_operands_along_either_axis(apples_matrices):
+    for product, shape in (
+        (lambda a, b: ir.matmul(ir.transpose(a), b), (2, 70, 48)),
+        (lambda a, b: ir.matmul(a, ir.transpose(b)), (2, 41, 70)),
+    ):
+        loaded = Loaded(graph_of(product, shape, shape), apples_matrices, precision=DType.F16)
+        inputs = randn(*shape), randn(*shape, seed=1)
+        assert loaded.routes(*inputs, tolerance=F16_OPERANDS)[-1] == "f16_tensor_gemm_32x64"
 
 
 @pytest.mark.slow

@@ -27,7 +27,9 @@ H100 = Profile(
     narrowest_subgroup=32,
     integer_dots=True,
 )
-APPLE = replace(H100, storage_buffers=10, workgroup_bytes=32 << 10, integer_dots=False, matrix_size=0)
+APPLE = replace(
+    H100, storage_buffers=10, workgroup_bytes=32 << 10, integer_dots=False, matrix_size=8, matrix_floats=True
+)
 INTEL = replace(H100, narrowest_subgroup=8, matrix_rows=8, matrix_columns=8, pins_matrix_lanes=True)
 CUTS = {
     "qwen3.5-9b": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},

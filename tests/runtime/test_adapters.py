@@ -17,7 +17,7 @@ import rushlight
 from rushlight.plan.profile import Profile
 from rushlight.runtime import adapters
 from rushlight.runtime.adapters import Adapter
-from rushlight.runtime.native.libraries import Heap
+from rushlight.runtime.native.libraries import MATRIX_FEATURE, WIDTH_FEATURE, Heap, Library, MatrixShape
 from rushlight.runtime.timing import time_call
 from tests.support import programs
 from tests.support.adapters import SWIFTSHADER, on_swiftshader
@@ -97,6 +97,25 @@ attempt(library="dawn")
     assert reason in refusal
     is_a_fault = reason not in ("not installed", "no WebGPU")
     assert ["in place of Dawn" in line and reason in line for line in warnings] == [True] * is_a_fault
+
+
+@pytest.mark.parametrize(
+    ("listed", "widths", "expected"),
+    [
+        (["f16 f32 16 16 16", "f16 f32 16 16 8", "f16 f16 16 16 16"], (32, 32), MatrixShape(16, 16, 16, 32)),
+        (["f16 f32 16 8 8"], (8, 32), MatrixShape(16, 8, 8, 32, must_ask_for_lanes=True)),
+        (["f32 f32 8 8 8", "f16 f16 8 8 8"], (32, 32), MatrixShape(8, 8, 8, 32, takes_floats=True)),
+        (["f32 f32 8 8 8", "f16 f32 8 8 8"], (32, 32), MatrixShape(8, 8, 8, 32)),
+        (["f16 f16 16 16 16", "i8 i32 32 16 16"], (32, 32), MatrixShape()),
+    ],
+    ids=["NVIDIA", "Intel", "Apple", "both types", "no f32 sums"],
+)
+def test_the_matrices_that_are_chosen_sum_in_f32(monkeypatch, listed, widths, expected):
+    names = "component_type", "result_component_type", "k", "m", "n", "min_subgroup_size", "max_subgroup_size"
+    configs = [dict(zip(names, [*line.split(), *widths], strict=True)) for line in listed]
+    monkeypatch.setattr(Library, "_properties", lambda *_: {"subgroup_matrix_configs": configs})
+    adapter = SimpleNamespace(features={MATRIX_FEATURE, WIDTH_FEATURE, "shader-f16"})
+    assert Library("dawn", None, "", "").matrix_shape(adapter) == expected
 
 
 def test_a_library_that_cannot_be_imported_is_named():

@@ -33,9 +33,10 @@ subgroupMatrixStore<row_major>(&{{ array }}, {{ at }}u, {{ matrix }}{{ "[%d]" % 
 $ endmacro
 
 $ macro aliases()
+$ set operand_type = "f32" if floats else "f16"
 $ set suffix = "" if is_whole else "Piece"
-alias Left{{ suffix }} = subgroup_matrix_left<f16, {{ size }}, {{ m }}>;
-alias Right{{ suffix }} = subgroup_matrix_right<f16, {{ n }}, {{ size }}>;
+alias Left{{ suffix }} = subgroup_matrix_left<{{ operand_type }}, {{ size }}, {{ m }}>;
+alias Right{{ suffix }} = subgroup_matrix_right<{{ operand_type }}, {{ n }}, {{ size }}>;
 alias Result{{ suffix }} = subgroup_matrix_result<f32, {{ n }}, {{ m }}>;
 $ if not is_whole
 alias Left = array<LeftPiece, {{ size // m }}>;

@@ -28,7 +28,7 @@ class Profile:
     f16: bool = False
     subgroups: bool = False
     matrix_size: int = 0
-    """The side of the square f16 matrices that a subgroup multiplies into f32, or 0 if it cannot."""
+    """The side of the square matrices that a subgroup multiplies into f32, or 0 if it cannot."""
     matrix_lanes: int = 0
     """That subgroup's fixed width."""
     software: bool = False
@@ -42,6 +42,8 @@ class Profile:
     matrix_columns: int = 0
     pins_matrix_lanes: bool = False
     """Whether a shader must ask for `matrix_lanes`, since widths vary, as on AMD's and Intel's GPUs."""
+    matrix_floats: bool = False
+    """Whether the operands must be f32 for the sums to be, as on Apple's GPUs. Elsewhere they are f16."""
     tuning: tuple[tuple[str, int], ...] = ()
     """Settings of `kernels.tuning.Tuning` that replace its defaults."""
 
@@ -49,6 +51,10 @@ class Profile:
     def subgroup_lanes(self) -> int:
         """How many neighbouring threads are sure to share a subgroup."""
         return self.narrowest_subgroup if self.subgroups else 1
+
+    @property
+    def half_matrices(self) -> bool:
+        return self.matrix_size > 0 and not self.matrix_floats
 
     def with_limits(self, limits: Mapping[str, int]) -> Profile:
         return replace(self, **{LIMITS[name]: value for name, value in limits.items()})  # type: ignore[arg-type]

@@ -102,6 +102,7 @@ class Adapter:
             matrix_rows=matrices.m,
             matrix_columns=matrices.n,
             pins_matrix_lanes=matrices.must_ask_for_lanes,
+            matrix_floats=matrices.takes_floats,
             narrowest_subgroup=self.library.narrowest_subgroup(self.handle),
             # Apple's GPUs have no such instruction, and imitating it is slower than floats.
             integer_dots=not self.is_software and self.backend != "Metal",

@@ -120,12 +120,13 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
         yield check("subgroup sums", mlp([1, 2, 3]), _F32, "shuffle_lanes")
         yield check("subgroup sums in attention", attention([3, 1]), _F16, "shuffle_lanes")
     if profile.matrix_size:
-        yield check("tensor-core products", mlp([20, 70, 150, 300, 600]), _F16, "tensor_products")
+        yield check("tensor-core products", mlp([20, 50, 70, 150, 300, 600]), _F16, "tensor_products")
+    if profile.half_matrices:
         yield check("tensor-core attention", attention([70, 45]), _F16, "tensor_attention")
     if profile.integer_dots:
         yield check("integer products", mlp([20, 600]), _INT8, "integer_products")
     if profile.integer_dots and profile.subgroups:
-        yield check("integer decoding", mlp([1, 2, 3]), _INT16, "integer_planes", "shuffle_lanes")
+        yield check("integer decoding", mlp([1, 2, 3, 6]), _INT16, "integer_planes", "shuffle_lanes")
 
 
 def search(gpu: Gpu, profile: Profile, workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Trial]:

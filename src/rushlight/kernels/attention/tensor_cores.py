@@ -42,8 +42,8 @@ _MOST_SUMS = 128
 
 def on_tensor_cores(heads: Heads) -> Route | Declined:
     profile = heads.task.profile
-    if not profile.matrix_size:
-        return Declined(NAME, subgroup_matrices.ABSENT)
+    if not profile.half_matrices:
+        return Declined(NAME, subgroup_matrices.NO_HALVES)
     if not heads.task.tuning.tensor_attention:
         return Declined(NAME, subgroup_matrices.TURNED_OFF)
     if any(x.dtype is not DType.F16 for x in heads.task.node.inputs[1:3]):

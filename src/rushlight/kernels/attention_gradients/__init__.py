@@ -123,8 +123,8 @@ def attention_gradient_routes(task: Task) -> Iterator[Route | Declined]:
 def _on_tensor_cores(step: _Sum) -> Route | Declined:
     name, profile = f"{NAME}_tensor", step.task.profile
     size, lanes = profile.matrix_size, profile.matrix_lanes
-    if not size or profile.software:
-        return Declined(name, subgroup_matrices.ABSENT)
+    if not profile.half_matrices or profile.software:
+        return Declined(name, subgroup_matrices.NO_HALVES)
     if not step.task.tuning.tensor_attention:
         return Declined(name, subgroup_matrices.TURNED_OFF)
     if not step.op.rounds_terms:

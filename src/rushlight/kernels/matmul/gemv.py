@@ -66,14 +66,19 @@ def one_row(product: Product) -> Route | Declined:
 
 def few_rows(product: Product) -> Iterator[Route | Declined]:
     profile, tuning = product.task.profile, product.task.tuning
-    if profile.integer_dots and product.blocks and not product.experts:
-        yield _route(product, "few_rows", tokens=2, most=2)
     has_rival = profile.matrix_size and tuning.tensor_products and tuning.split_groups and product.blocks
     most = tuning.few_rows_with_tensor_cores if has_rival else tuning.few_rows
-    yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
+    if not profile.integer_dots or not product.blocks or product.experts:
+        yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
+        return
+    yield _route(product, "few_rows", tokens=2, most=2)
+    yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=_TOKENS_AT_ONCE)
+    if most > _TOKENS_AT_ONCE:
+        yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most, abreast=2)
 
 
-def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route | Declined:
+def _route(product: Product, algorithm: str, *, tokens: int, most: int, abreast: int = 1) -> Route | Declined:
+    """This many sets of `tokens` rows run `abreast`, each on its share of the GPU's cores."""
     name = product.kernel_name(algorithm)
     if product.batch != 1:
         return Declined(name, "the product is batched")
@@ -81,10 +86,10 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int) -> Route
         return Declined(name, "the weight's shape is dynamic")
     if product.k == 0 or product.n == 0:
         return Declined(name, "the weight is empty")
-    return Route(name, lambda: _launches(name, product, tokens), product.has_rows_at_most(most))
+    return Route(name, lambda: _launches(name, product, tokens, abreast), product.has_rows_at_most(most))
 
 
-def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
+def _splits(product: Product, tokens: int, abreast: int, most_lanes: int) -> Iterator[Split]:
     """The best first, then ones that need less workgroup memory."""
     tuning, profile = product.task.tuning, product.task.profile
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
@@ -93,6 +98,7 @@ def _splits(product: Product, tokens: int, most_lanes: int) -> Iterator[Split]:
     may_round = profile.integer_dots and tuning.integer_planes
     in_planes = bool(may_round and product.blocks and shuffled >= _BLOCK_LANES)
     teams, groups = _grid(product, lanes, is_light=in_planes and tokens == 1)
+    groups = -(-groups // abreast)
 
     loads = max(1, tuning.gemv_loads * 4 // max(4, product.weight_bits))
     loads = loads if tokens == 1 else min(loads, 2)
@@ -124,14 +130,14 @@ def _grid(product: Product, lanes: int, *, is_light: bool) -> tuple[int, int]:
     return max(1, threads // lanes), groups
 
 
-def _launches(name: str, product: Product, tokens: int) -> Iterator[Launch]:
+def _launches(name: str, product: Product, tokens: int, abreast: int) -> Iterator[Launch]:
     kernel = product.kernel(name, tokens)
     if tokens > 1 and product.round_eps is not None:
         launches, product = product.prepared()
         yield from launches
     rounding, product = product.rounded_inline(kernel)
     k, n, blocks = expr.upper(product.k), expr.upper(product.n), product.blocks
-    splits = (split for lanes in _TEAM_SIZES for split in _splits(product, tokens, lanes))
+    splits = (split for lanes in _TEAM_SIZES for split in _splits(product, tokens, abreast, lanes))
     split = next(split for split in splits if split.nbytes <= product.task.profile.workgroup_bytes)
     columns, chunk = split.sets * split.rows // product.halves, split.staged_blocks * BLOCK
     run = BLOCK if blocks else min(16, 128 // product.weight_bits)

@@ -1,4 +1,4 @@
-"""Tiled products on tensor cores: f16 operands, summed in f32."""
+"""Tiled products on tensor cores: f16 operands, summed in f32. For Apple's, they are widened to f32."""
 
 from __future__ import annotations
 
@@ -39,17 +39,18 @@ class Tile:
     def fits(self, profile: Profile) -> bool:
         """Each thread stages at least a block of weights, so wide subgroups rule out narrow tiles."""
         most_threads = min(profile.invocations, self.n * self.step // BLOCK)
-        nbytes = self.nbytes(profile.matrix_size)
-        return self.threads(profile) <= most_threads and nbytes <= profile.workgroup_bytes
+        return self.threads(profile) <= most_threads and self.nbytes(profile) <= profile.workgroup_bytes
 
-    def nbytes(self, matrix_size: int) -> int:
+    def nbytes(self, profile: Profile) -> int:
+        size, element = profile.matrix_size, 4 if profile.matrix_floats else 2
+
         def staged(rows: int, bands: int) -> int:
-            return 2 * (rows * self.step + 8 * max(rows, bands * self.step))
+            return element * rows * self.step + 16 * max(rows, bands * self.step)
 
         operands = staged(self.n, self.subgroups_n) + (
             0 if self.is_direct else staged(self.m, self.subgroups_m)
         )
-        spilled = self.subgroups_m * self.subgroups_n * matrix_size * (8 * matrix_size + 16)
+        spilled = self.subgroups_m * self.subgroups_n * size * (8 * size + 16)
         return operands + spilled + 4 * self.m
 
 
@@ -62,13 +63,18 @@ class Tiles(NamedTuple):
 
 # Both were tuned on an H200, with the shapes of Llama 3.2 1B and Llama 3.1 8B.
 STAGED = Tiles(
-    {32: Tile(32, 128, 64, 1, 4), 128: Tile(64, 128, 64, 1, 4)},
+    {32: Tile(32, 64, 64, 2, 2), 128: Tile(64, 128, 64, 1, 4)},
     [Tile(128, 128, 64, 2, 2), Tile(64, 128, 64, 1, 4), Tile(64, 64, 64, 2, 2)],
 )
 # Decoding and staging the weights is what costs, so these tiles are tall: each weight serves many rows.
 _TALL = Tile(256, 64, 64, 4, 1, is_direct=True)
 _HALF_AS_TALL = Tile(128, 64, 64, 4, 1, is_direct=True, lookahead=4)
-DIRECT = Tiles({32: STAGED.short[32], 128: _HALF_AS_TALL, 256: _TALL}, [_TALL, _HALF_AS_TALL])
+DIRECT = Tiles(
+    {32: STAGED.short[32], 64: replace(_HALF_AS_TALL, m=64), 128: _HALF_AS_TALL, 256: _TALL},
+    [_TALL, _HALF_AS_TALL],
+)
+# In f32, these are the largest that fit the 32 KiB of Apple's GPUs. They have not been timed.
+FLOATS = Tiles({32: STAGED.short[32]}, [Tile(64, 128, 32, 2, 2), STAGED.short[32]])
 # A part of K that is any shorter would write more partial sums than it reads weights.
 _LEAST_STEPS = 4
 
@@ -87,13 +93,13 @@ def on_tensor_cores(product: Product) -> Iterator[Route | Declined]:
     else:
         is_plain = product.has_quantized_weight and not product.experts
         is_direct = is_plain and expr.divides(_TALL.step, product.k) and _TALL.fits(profile)
-        tiles = DIRECT if is_direct else STAGED
+        tiles = FLOATS if profile.matrix_floats else DIRECT if is_direct else STAGED
         if product.blocks and tuning.split_groups:
             yield from _short_routes(product, tiles.short)
         for tile in tiles.long:
             name, is_last = product.kernel_name(f"tensor_gemm_{tile.m}x{tile.n}"), tile is tiles.long[-1]
             # A direct tile waits for storage, which a second workgroup on the same core hides.
-            when = 0 if is_last else product.fills(tuning.tile_groups * (1 + is_direct), tile.m, tile.n)
+            when = 0 if is_last else product.fills(tuning.tile_groups * (1 + tile.is_direct), tile.m, tile.n)
             if not tile.fits(profile):
                 yield Declined(name, "the tile exceeds the device's workgroup limits")
             elif not is_last and product.wastes_half(tile.m, tile.n):

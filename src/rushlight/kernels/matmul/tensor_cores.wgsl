@@ -1,6 +1,6 @@
 $ from "subgroup_matrices.wgsl" import aliases, load, multiply_add, save with context
 // A {{ tile_m }} x {{ tile_n }} tile of a product on tensor cores, {{ step }} of K at a time, by {{ subgroups_m }} x {{ subgroups_n }} subgroups.
-// Operands are fetched one step ahead and staged as f16, a band for each row or column of subgroups, in
+// Operands are fetched one step ahead and staged as {{ "f32" if floats else "f16" }}, a band for each row or column of subgroups, in
 // lines padded by one vec4 so that they spread over the banks.
 {{ aliases() }}
 $ include "matmul/gate.wgsl"
@@ -11,13 +11,17 @@ $ set across = band_b // size
 $ set columns = band_b // halves
 $ set width_a = (step if a_along_k else band_a) // 8
 $ set width_b = (step if b_along_k else band_b) // 8
+{#- A line has `width` runs of 8 elements, each in `vectors` vec4s. #}
+$ set vectors, vector = (2, "vec4f") if floats else (1, "vec4u")
+$ set line_a = width_a * vectors + 1
+$ set line_b = width_b * vectors + 1
 $ set runs_a = 0 if matrices else tile_m * step // 8 // threads
 $ set runs_b = tile_n * step // (32 if format else 8) // threads
 $ set spill = size * 2 // 4 + 1
 $ if not matrices
-var<workgroup> staged_a: array<array<vec4u, {{ band_a * step // 8 // width_a * (width_a + 1) }}>, {{ subgroups_m }}>;
+var<workgroup> staged_a: array<array<{{ vector }}, {{ band_a * step // 8 // width_a * line_a }}>, {{ subgroups_m }}>;
 $ endif
-var<workgroup> staged_b: array<array<vec4u, {{ band_b * step // 8 // width_b * (width_b + 1) }}>, {{ subgroups_n }}>;
+var<workgroup> staged_b: array<array<{{ vector }}, {{ band_b * step // 8 // width_b * line_b }}>, {{ subgroups_n }}>;
 var<workgroup> spilled: array<array<vec4f, {{ size * spill }}>, {{ subgroups_m * subgroups_n }}>;
 $ if scaled
 var<workgroup> factors: array<f32, {{ tile_m }}>;
@@ -29,6 +33,16 @@ struct Place { band: i32, line: i32, piece: i32 }
 fn place(i: i32, lines: u32, pieces: u32) -> Place {
   return Place(i32(u32(i) / (lines * pieces)), i32(u32(i) / pieces % lines), i32(u32(i) % pieces));
 }
+
+$ macro stage_halves(array, line)
+$ if floats
+$ for first, second in ("xy", "zw")
+  {{ array }}[at.band][at.line * {{ line }} + at.piece * 2 + {{ loop.index0 }}] = vec4f(unpack2x16float(halves.{{ first }}), unpack2x16float(halves.{{ second }}));
+$ endfor
+$ else
+  {{ array }}[at.band][at.line * {{ line }} + at.piece] = halves;
+$ endif
+$ endmacro
 
 $ if matrices
 // The activations' matrix at a row and a column of matrices. Beyond an edge it repeats one.
@@ -50,7 +64,7 @@ $ endif
 
 fn stage_a(i: i32, halves: vec4u) {
   let at = {{ place_a }};
-  staged_a[at.band][at.line * {{ width_a + 1 }} + at.piece] = halves;
+{{ stage_halves("staged_a", line_a) }}
 }
 $ endif
 
@@ -64,19 +78,26 @@ fn fetch_b(i: i32, batch: i32, tile: vec2i, done: i32) -> Fetched {
   return load_b(at.line / {{ columns }}, row, done * {{ step // 32 }} + at.piece);
 }
 
+$ if floats
+// The j-th vector of a block, in the order that `halve_rows.wgsl` gives to K.
+fn dequantize(block: {{ name }}_block, j: u32) -> vec4f { return {{ name }}_weights(block, j).xzyw; }
+$ else
 // A quad as two pairs of halves. A code under this exponent reads as itself plus 1024.
-fn dequantize(block: {{ name }}_block, quad: u32) -> vec2u {
+fn as_pairs(block: {{ name }}_block, quad: u32) -> vec2u {
   let codes = {{ name }}_codes(block, quad);
   let raised = (vec2u(codes, codes >> 8u) & vec2u(0x00ff00ffu)) | vec2u(0x64006400u);
   let centred = bitcast<vec4h>(raised) - {{ 1024 + format.zero }}.0h;
   return bitcast<vec2u>(centred * f16({{ name }}_scale(block, quad)){{ " - f16(%s_minimum(block, quad))" % name if format.minimum }});
 }
 
+fn dequantize(block: {{ name }}_block, j: u32) -> vec4u { return vec4u(as_pairs(block, 2 * j), as_pairs(block, 2 * j + 1)); }
+$ endif
+
 fn stage_b(i: i32, fetched: Fetched) {
   let block = opened(fetched);
   let at = {{ place_b }};
-$ for j in range(4)
-  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece * 4 + {{ j }}] = vec4u(dequantize(block, {{ 2 * j }}u), dequantize(block, {{ 2 * j + 1 }}u));
+$ for j in range(4 * vectors)
+  staged_b[at.band][at.line * {{ line_b }} + at.piece * {{ 4 * vectors }} + {{ j }}] = dequantize(block, {{ j }}u);
 $ endfor
 }
 $ else
@@ -92,14 +113,14 @@ $ endif
 
 fn stage_b(i: i32, halves: vec4u) {
   let at = {{ place_b }};
-  staged_b[at.band][at.line * {{ width_b + 1 }} + at.piece] = halves;
+{{ stage_halves("staged_b", line_b) }}
 }
 $ endif
 
 {#- The matrix at a band's row `row` and the step's column `k`. #}
-$ macro operand(side, band, width, along_k, row, k)
-$ set offset = row * (width + 1) + k // 8 if along_k else k * (width + 1) + row // 8
-{{ load(side, band, offset, width + 1, "row" if (side == "Left") == along_k else "col") }}
+$ macro operand(side, band, line, along_k, row, k)
+$ set offset = row * line + k // 8 * vectors if along_k else k * line + row // 8 * vectors
+{{ load(side, band, offset, line, "row" if (side == "Left") == along_k else "col") }}
 {%- endmacro %}
 
 $ macro fetch(declare, done)
@@ -156,10 +177,10 @@ $ endfor
 $ for column in range(step // size)
     {
 $ for i in range(down)
-      let a{{ i }} = {{ "ahead_a%d_%d" % (column % lookahead, i) if matrices else operand("Left", "staged_a[subgroup_m]", width_a, a_along_k, i * size, column * size) }};
+      let a{{ i }} = {{ "ahead_a%d_%d" % (column % lookahead, i) if matrices else operand("Left", "staged_a[subgroup_m]", line_a, a_along_k, i * size, column * size) }};
 $ endfor
 $ for j in range(across)
-      let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", width_b, b_along_k, j % halves * columns + j // halves * size, column * size) }};
+      let b{{ j }} = {{ operand("Right", "staged_b[subgroup_n]", line_b, b_along_k, j % halves * columns + j // halves * size, column * size) }};
 $ for i in range(down)
       sum{{ i }}_{{ j }} = {{ multiply_add }}(a{{ i }}, b{{ j }}, sum{{ i }}_{{ j }});
 $ endfor
@@ -188,7 +209,7 @@ $ endfor
     let row = first_row + pair / {{ across // 2 }} * {{ size }};
     let quad = (tile.x * {{ subgroups_n }} + subgroup_n) * {{ columns // 4 }} + pair % {{ across // 2 }} * {{ quads }};
     let own_row = row - tile.y * {{ tile_m }};
-$ if has_inside
+$ if has_inside and size * quads >= lanes
     // Without a check before each store, the epilogue's loads need not wait for one another.
     if (row + {{ size }} <= {{ m }} && (quad + {{ quads }}) * 4 <= {{ n }}) {
 $ for r in range(0, size * quads, lanes)

@@ -39,6 +39,7 @@ class MatrixShape(NamedTuple):
     n: int = 0
     lanes: int = 0
     must_ask_for_lanes: bool = False
+    takes_floats: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Library:
         return self.part("extras").request_device_sync(adapter, enable_toggles=toggles, **requirements)
 
     def matrix_shape(self, adapter: Any) -> MatrixShape:
-        """The best way in which a subgroup multiplies f16 matrices into f32, or zeros."""
+        """The best way in which a subgroup multiplies matrices into f32, or zeros. f16 beats Apple's f32."""
         if not {MATRIX_FEATURE, "shader-f16"} <= set(adapter.features):
             return MatrixShape()
         shapes = []
@@ -75,9 +76,11 @@ class Library:
             is_usable = (
                 k in (8, 16) and {m, n} <= {8, k} and (low == high or WIDTH_FEATURE in adapter.features)
             )
-            if is_usable and (config["component_type"], config["result_component_type"]) == ("f16", "f32"):
-                shapes.append(MatrixShape(k, m, n, min(max(_MATRIX_LANES, low), high), low < high))
-        return max(shapes, default=MatrixShape())
+            lanes, operands = min(max(_MATRIX_LANES, low), high), config["component_type"]
+            is_known = operands == "f16" or (operands == "f32" and k == m == n == 8)
+            if is_usable and is_known and config["result_component_type"] == "f32":
+                shapes.append(MatrixShape(k, m, n, lanes, low < high, operands == "f32"))
+        return max(shapes, key=lambda shape: (not shape.takes_floats, shape), default=MatrixShape())
 
     def narrowest_subgroup(self, adapter: Any) -> int:
         """Neither library passes this on, and `wgpu` does not learn it. WebGPU promises 4."""

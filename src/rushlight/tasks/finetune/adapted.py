@@ -58,7 +58,7 @@ class Adapted:
         self._head = next(node for node in reversed(ancestors([self._logits])) if isinstance(node.op, Linear))
         body = self._with_factors(replace(whole, outputs=self._head.inputs[:1]))
         # As in generation, f16 keys and values let attention use tensor cores.
-        body = _without_caches(body, DType.F16 if profile.matrix_size else DType.F32)
+        body = _without_caches(body, DType.F16 if profile.half_matrices else DType.F32)
         body = split_weights(body, profile.binding_bytes)
         self.objective, self.evaluation = self._with_loss(body)
 
