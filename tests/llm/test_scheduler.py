@@ -178,6 +178,7 @@ def test_every_sequence_gets_its_solo_answer_whatever_else_happens(kind, seeds):
             ), seed
         rig.scheduler.schedule()
         assert (rig.scheduler.running, rig.scheduler._pool.available) == ([], context), seed
+        assert sorted(rig.scheduler._pool.allocate(context)) == list(range(context)), seed
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -50,10 +50,10 @@ def bench(
     """Measure a language model's prefill and decode rates by the wall clock."""
     from rushlight.api.device import gpu_of
     from rushlight.llm import bench as measure
-    from rushlight.llm.sampling import Sampling
+    from rushlight.llm.sampling import GREEDY, Sampling
     from rushlight.llm.source import has_random_weights, is_pte
 
-    sampling = Sampling() if top_p is None else Sampling(temperature=1.0, top_p=top_p)
+    sampling = GREEDY if top_p is None else Sampling(temperature=1.0, top_p=top_p)
     with rushlight.Device(adapter, profile=profile, library=library) as device:
         usual = measure.SOFTWARE_WORKLOAD if gpu_of(device).adapter.is_software else measure.GPU_WORKLOAD
         sequences = parallel or 1

@@ -12,11 +12,10 @@ import numpy as np
 
 from rushlight.api.device import Device, gpu_of
 from rushlight.llm.engine import Engine
-from rushlight.llm.sampling import Sampling
+from rushlight.llm.sampling import GREEDY, Sampling
 from rushlight.llm.scheduler import Sequence
 from rushlight.llm.source import read_source
 
-_GREEDY = Sampling()
 # An idle GPU lowers its clocks, and takes about this long to raise them.
 _WARM_SECONDS = 0.3
 
@@ -72,7 +71,7 @@ def decode_rate(
     *,
     tokens: int = 128,
     sequences: int = 1,
-    sampling: Sampling = _GREEDY,
+    sampling: Sampling = GREEDY,
     repeats: int = 7,
 ) -> float:
     """Tokens a second in all, over `tokens` steps that follow `depth` cached ones in each sequence."""

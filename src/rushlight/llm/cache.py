@@ -36,15 +36,15 @@ class SlotPool:
     """
 
     def __init__(self, size: int) -> None:
+        self.available = size
+        """The slots that are free, or would be if every prefix were forgotten."""
+        self._free = np.arange(size, dtype=np.int32)
+        """A stack of the free slots, from `_first_free` on. No step's cost grows with the size."""
+        self._first_free = 0
         self._users = np.zeros(size, np.int32)
         self._holders = np.zeros(size, np.int32)
         self._prefixes: list[_Prefix] = []
         """The least recently used first."""
-
-    @property
-    def available(self) -> int:
-        """The slots that are free, or would be if every prefix were forgotten."""
-        return len(self._users) - int(np.count_nonzero(self._users))
 
     def longest_prefix(self, tokens: Array) -> Array:
         """The slots of as many of the first tokens as are remembered."""
@@ -58,22 +58,23 @@ class SlotPool:
         return int(np.count_nonzero(self._users[shared] == 0))
 
     def share(self, slots: Array) -> None:
+        self.available -= self.cost(slots)
         self._users[slots] += 1
 
     def release(self, slots: Array) -> None:
         self._users[slots] -= 1
+        self.available += self.cost(slots)
+        self._free_unclaimed(slots)
 
     def allocate(self, count: int) -> Array:
         """The caller has seen that they are available. Old prefixes lose their ends to make room."""
-        is_free = (self._users | self._holders) == 0
-        first = int(is_free.argmax())
-        # Listing all the free slots of a long context is slow, and the first ones mostly lie together.
-        free = np.flatnonzero(is_free[: first + count] if is_free[first : first + count].all() else is_free)
-        for prefix in list(self._prefixes) if len(free) < count else ():
-            while len(free) < count and (spare := self.cost(prefix.slots)):
-                lost = self._shorten(prefix, len(prefix.slots) - min(spare, count - len(free)))
-                free = np.concatenate([free, lost[(self._users[lost] | self._holders[lost]) == 0]])
-        slots = np.sort(free[:count]).astype(np.int32)
+        for prefix in list(self._prefixes) if self._first_free + count > len(self._free) else ():
+            while (lacking := self._first_free + count - len(self._free)) > 0 and (
+                spare := self.cost(prefix.slots)
+            ):
+                self._shorten(prefix, len(prefix.slots) - min(spare, lacking))
+        slots = np.sort(self._free[self._first_free : self._first_free + count])
+        self._first_free += count
         self.share(slots)
         return slots
 
@@ -94,14 +95,18 @@ class SlotPool:
             self._holders[new.slots] += 1
             self._prefixes.append(new)
 
-    def _shorten(self, prefix: _Prefix, length: int) -> Array:
-        """Gives the slots that it lost."""
+    def _shorten(self, prefix: _Prefix, length: int) -> None:
         lost = prefix.slots[length:]
         self._holders[lost] -= 1
+        self._free_unclaimed(lost)
         prefix.tokens, prefix.slots = prefix.tokens[:length], prefix.slots[:length]
         if not length:
             self._prefixes.remove(prefix)
-        return lost
+
+    def _free_unclaimed(self, slots: Array) -> None:
+        freed = slots[(self._users[slots] | self._holders[slots]) == 0]
+        self._first_free -= len(freed)
+        self._free[self._first_free : self._first_free + len(freed)] = freed
 
 
 class Lane:

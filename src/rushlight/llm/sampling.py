@@ -89,3 +89,6 @@ def check_number(
     if not is_number or not low <= value <= high:  # type: ignore[operator]
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise OptionError(name, f"must be {'an integer' if whole else 'a number'} {span}, not {value!r}")
+
+
+GREEDY = Sampling()

@@ -18,7 +18,7 @@ from rushlight.core.batch import CacheLayout, Segment
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error
 from rushlight.llm.cache import NO_SLOTS, Lane, SlotPool, common_length
-from rushlight.llm.sampling import Sampling
+from rushlight.llm.sampling import GREEDY, Sampling
 
 if TYPE_CHECKING:
     from rushlight.llm.grammar import Matcher
@@ -44,7 +44,7 @@ class Sequence:
     """The prompt, and then each token as the host learns it."""
     most_tokens: int
     """With the prompt's. At most one more than the context, since the last needs no place in the cache."""
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = GREEDY
     stop_ids: frozenset[int] = frozenset()
     reuses_cache: bool = True
     wants_logits: bool = False
@@ -149,9 +149,14 @@ class Scheduler:
         self._free_lanes = [Lane(number, layout) for number in range(layout.lanes)]
         self._growth = max(1, min(_SLOTS_AT_ONCE, layout.context // (8 * layout.lanes)))
         self._last_sampling: Step | None = None
+        self._prefilled: list[Run] = []
+        """The last step's prompts, to be offered for sharing once the device is at work on them."""
 
     def schedule(self) -> Step | None:
         """The next step, or None if every sequence awaits a result or its reader."""
+        while self._prefilled:
+            if (run := self._prefilled.pop(0)) in self.running:
+                self._pool.remember(run.sequence.tokens[: run.position], run.slots)
         for run in [run for run in self.running if run.sequence.has_ended]:
             self._release(run)
         for run in list(self.running) if self.layout.paged else ():
@@ -261,8 +266,8 @@ class Scheduler:
             run.sampled_in, run.row = step, len(step.sampled)
             step.sampled.append((run, segment))
         run.position, run.pages_sent, run.is_new = stop, len(run.slots), False
-        if self.layout.paged and stop - start > 1:  # Only later steps can be admitted to share it.
-            self._pool.remember(known[:stop], run.slots)
+        if self.layout.paged and stop - start > 1:
+            self._prefilled.append(run)
 
     def _grow(self, run: Run) -> None:
         """When the cache is full, the newest sequence makes way, even if that is this one."""
