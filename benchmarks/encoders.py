@@ -8,13 +8,14 @@ import argparse
 import itertools
 import json
 import statistics
-import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 import rushlight
 from benchmarks.models import MODELS, TOLERANCES
+from benchmarks.timing import warmed_samples
 
 
 def sweep(arguments: argparse.Namespace) -> Iterator[dict[str, object]]:
@@ -26,22 +27,12 @@ def sweep(arguments: argparse.Namespace) -> Iterator[dict[str, object]]:
         inputs = [x.numpy() for x in workload.inputs]
         for library, dtype in itertools.product(devices, arguments.dtypes):
             with rushlight.compile(exported, device=devices[library], precision=dtype) as program:
-                sample(program, inputs, arguments.seconds)
-                samples = sample(program, inputs, arguments.seconds)
+                samples = warmed_samples(partial(program, *inputs), arguments.seconds)
                 error = float(np.abs(program(*inputs) - expected).max() / np.abs(expected).max())
             if not error <= TOLERANCES[dtype]:  # Written so that NaN fails.
                 raise RuntimeError(f"{model} in {dtype} differs from eager PyTorch by {error:.2g}")
             case = {"runtime": f"rushlight ({library})", "model": model, "batch": batch, "dtype": dtype}
             yield case | {"median_ms": statistics.median(samples) * 1e3, "runs": len(samples), "error": error}
-
-
-def sample(program: rushlight.Program, inputs: list[np.ndarray], seconds: float) -> list[float]:
-    samples: list[float] = []
-    while sum(samples) < seconds or len(samples) < 3:
-        started = time.perf_counter()
-        program(*inputs)
-        samples.append(time.perf_counter() - started)
-    return samples
 
 
 def main() -> None:

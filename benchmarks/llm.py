@@ -92,7 +92,7 @@ def compare(model: Path, args: argparse.Namespace) -> list[dict[str, Any]]:
     return [
         {"model": args.model, "runtime": name, **checks.get(name, {})}
         | {
-            phase: {size: median(each[name][phase][size] for each in rounds) for size in rates}
+            phase: {size: median(each[name][phase][size] for each in rounds) for size in sorted(rates)}
             for phase, rates in rounds[0][name].items()
         }
         for name in runs
@@ -115,6 +115,8 @@ def main() -> None:
     )
     parser.add_argument("-o", "--output", type=Path)
     args = parser.parse_args()
+    # Short prompts alone are too light to raise an idle GPU's clocks, so the longest goes first.
+    args.prefill.sort(reverse=True)
 
     with tempfile.TemporaryDirectory() as folder:
         model = Path(args.model)

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
@@ -24,6 +23,7 @@ import onnxruntime as ort
 import torch
 
 from benchmarks.models import MODELS, TOLERANCES
+from benchmarks.timing import warmed_samples
 
 PROVIDER = "WebGpuExecutionProvider"
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
@@ -67,8 +67,7 @@ def measure(exported: Exported, *, graph_capture: bool, seconds: float = 1.0) ->
     zeros = [np.zeros_like(x) for x in exported.inputs]
     for _ in range(3):
         run(zeros)
-    _sample(run, exported.inputs, seconds)
-    samples = _sample(run, exported.inputs, seconds)
+    samples = warmed_samples(lambda: run(exported.inputs), seconds)
 
     difference = np.abs(run(exported.inputs) - exported.expected).max()
     error = float(difference / np.abs(exported.expected).max())
@@ -155,15 +154,6 @@ class _DeviceBuffer:
 
     def upload(self, array: np.ndarray) -> None:
         ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(array)], [self.value])
-
-
-def _sample(run: Callable[[Arrays], np.ndarray], inputs: Arrays, seconds: float) -> list[float]:
-    samples: list[float] = []
-    while len(samples) < 5 or sum(samples) < seconds:
-        start = time.perf_counter()
-        run(inputs)
-        samples.append(time.perf_counter() - start)
-    return samples
 
 
 def main() -> None:

@@ -106,6 +106,14 @@ def test_products_of_few_rows_in_16_bit_integers(kind):
 
 
 @pytest.mark.slow
+@each_kind_in_tiers(["Q4_K"], pytest.mark.heavy)
+def test_few_rows_share_the_cores_in_fours_or_in_twos(kind):
+    """The gated product has enough rows of weights to take them in fours."""
+    device, options = open_device("integer"), {"tolerance": 1e-4, "rounds_activations": True}
+    assert routes_of_products(kind, device, [7, 3, 2], rows=2051, **options) == ["few_rows"] * 3
+
+
+@pytest.mark.slow
 @each_kind_in_tiers(["Q4_0", "Q5_K", "Q6_K", "MXFP4"], pytest.mark.heavy)
 def test_products_within_a_browsers_limits(kind):
     routes = routes_of_products(kind, open_device("gpu", "baseline"), [35, 1, 3])
@@ -128,11 +136,11 @@ def test_products_on_tensor_cores(kind):
     if GGUF_FORMATS[kind].span == 256:
         tuning, expected = (
             (("tile_groups", 64),),
-            "gemm_256x64 gemm_128x64 split_256x64 split_128x64 split_32x128",
+            "gemm_256x64 gemm_128x64 split_256x64 split_128x64 split_64x64 split_32x64",
         )
     else:
-        tuning, expected = (), "gemm_128x128 gemm_64x128 gemm_64x64 gemm_64x64 gemm_32x128"
-    device, counts = open_device("tensor", tuning=tuning), [2049, 1000, 200, 70, 9]
+        tuning, expected = (), "gemm_128x128 gemm_64x128 gemm_64x64 gemm_64x64 gemm_64x64 gemm_32x64"
+    device, counts = open_device("tensor", tuning=tuning), [2049, 1000, 200, 70, 50, 9]
     routes = routes_of_products(kind, device, counts, rows=1027, tolerance=2e-3)
     assert routes == [f"tensor_{name}" for name in expected.split()]
 

@@ -97,7 +97,7 @@ def _default_lanes(graph: ir.Graph, alone: CacheLayout) -> int:
 
 
 def _bytes_a_token(graph: ir.Graph, chunk: int) -> int:
-    """The most that one buffer holds for each token. Products of one input may be merged into one."""
+    """A bound on what one buffer holds for each token. Products of one input may be merged into one."""
     sizes: Counter[Value] = Counter()
     for node in graph.nodes():
         value = node.outputs[0]

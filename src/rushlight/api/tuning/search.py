@@ -126,7 +126,10 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
     if profile.integer_dots:
         yield check("integer products", mlp([20, 600]), _INT8, "integer_products")
     if profile.integer_dots and profile.subgroups:
-        yield check("integer decoding", mlp([1, 2, 3, 6]), _INT16, "integer_planes", "shuffle_lanes")
+        wide = probes.mlp(
+            512, 2080, [1, 2, 3, 6]
+        )  # Its two products take the rows of x in fours and in twos.
+        yield check("integer decoding", wide, _INT16, "integer_planes", "shuffle_lanes")
 
 
 def search(gpu: Gpu, profile: Profile, workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Trial]:

@@ -17,6 +17,8 @@ from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
 _TOKENS_AT_ONCE = 4
+# Up to this many, staging more rows of x costs a workgroup more than decoding the weights again, on an H200.
+_FEW_WEIGHT_ROWS = 4096
 _TEAM_SIZES = (32, 16, 8)
 _MOST_TEAMS = 32
 _SHORT_ROW = 8192
@@ -72,9 +74,10 @@ def few_rows(product: Product) -> Iterator[Route | Declined]:
         yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
         return
     yield _route(product, "few_rows", tokens=2, most=2)
-    yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=_TOKENS_AT_ONCE)
-    if most > _TOKENS_AT_ONCE:
-        yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most, abreast=2)
+    tokens = 2 if expr.upper(product.n) * product.halves <= _FEW_WEIGHT_ROWS else _TOKENS_AT_ONCE
+    yield _route(product, "few_rows", tokens=tokens, most=4, abreast=4 // tokens)
+    if most > 4:
+        yield _route(product, "few_rows", tokens=tokens, most=most, abreast=8 // tokens)
 
 
 def _route(product: Product, algorithm: str, *, tokens: int, most: int, abreast: int = 1) -> Route | Declined:
@@ -101,9 +104,9 @@ def _splits(product: Product, tokens: int, abreast: int, most_lanes: int) -> Ite
     groups = -(-groups // abreast)
 
     loads = max(1, tuning.gemv_loads * 4 // max(4, product.weight_bits))
-    loads = loads if tokens == 1 else min(loads, 2)
+    loads = loads if tokens <= 2 else min(loads, 2)
     # The rows of a set share their reads of x, so there are as many as leave every team some work.
-    wanted = min(2 if in_planes else 4, loads, max(1, weight_rows // (groups * teams)))
+    wanted = min(2 if in_planes and tokens != 2 else 4, loads, max(1, weight_rows // (groups * teams)))
     rows = max(product.halves, 1 << wanted.bit_length() - 1)
 
     for passes in range(1, -(-blocks // lanes) + 1):
