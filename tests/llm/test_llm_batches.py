@@ -3,6 +3,7 @@
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import rushlight
 from rushlight.checkpoints.tensors import EMBEDDING
 from rushlight.llm import decoder, engine
+from rushlight.llm.scheduler import Sequence
 from tests.support.checkpoints import VOCABULARY, random_tensors, write_checkpoint
 
 CONTEXT = 96
@@ -117,6 +119,27 @@ def test_steps_that_share_a_submission_give_the_same_tokens(tmp_path, device, mo
             submissions.append(device.stats.submissions - before)
     assert answers[0] == answers[1]
     assert submissions[1] < submissions[0] / 2
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_sharing_a_submission_changes_no_rounding(tmp_path, gpu_kernels, monkeypatch, window):
+    """The clock decides which steps share one, and a seed must give the same reply whatever it says."""
+    windows = {"model_type": "mistral", "sliding_window": window} if window else {}
+    # Attention then splits its keys, and so sums in another order, from the 65th on.
+    tuning = (("whole_head_elements", 64 * 16), ("split_head_threads", 16))
+    monkeypatch.setattr(gpu_kernels._gpu, "profile", replace(gpu_kernels._gpu.profile, tuning=tuning))
+    folder = write_checkpoint(tmp_path, eos_token_id=None, **windows)
+
+    def logits_after_decoding(seconds):
+        monkeypatch.setattr(engine, "_REPEAT_SECONDS", seconds)
+        with load(folder, gpu_kernels, context=256, parallel=1) as llm:
+            for length in (50, 51):
+                list(llm._engine.generate(reply := Sequence([length, *range(1, length)], 70)))
+                list(llm._engine.generate(sequel := Sequence(reply.tokens, 71, wants_logits=True)))
+                assert sequel.cached_tokens == 69
+                yield sequel.logits
+
+    np.testing.assert_array_equal(list(logits_after_decoding(0)), list(logits_after_decoding(math.inf)))
 
 
 def test_a_batch_takes_every_kind_of_prompt_and_keeps_their_order(llm):

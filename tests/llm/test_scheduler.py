@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rushlight.core.batch import CacheLayout
-from rushlight.llm.scheduler import Scheduler, Sequence
+from rushlight.llm.scheduler import Scheduler, Sequence, rounded_length
 
 WINDOW, STOP, DEPTH = 5, 0, 3
 
@@ -42,6 +42,9 @@ class Device:
         self.previous, self.computed = [], 0
 
     def run(self, step):
+        for segment in step.segments:
+            end = segment.position + segment.length
+            assert rounded_length(end) == rounded_length(end + step.repeats - 1)
         sampled = []
         for ahead in range(step.repeats):
             sampled += self.run_once(step, ahead)

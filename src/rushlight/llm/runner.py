@@ -13,7 +13,7 @@ from rushlight.core.batch import METHOD, OUTPUTS, CacheLayout, Place, Segment, S
 from rushlight.core.dtypes import Array
 from rushlight.core.progress import progress
 from rushlight.llm.sampling import SUPPRESSED
-from rushlight.llm.scheduler import Run, Step
+from rushlight.llm.scheduler import Run, Step, rounded_length
 from rushlight.plan.schema import Plan, ReadPieces, Weights
 from rushlight.runtime.calls import Fed
 from rushlight.runtime.executor import Executable, Pending
@@ -21,8 +21,6 @@ from rushlight.runtime.gpu import Gpu
 
 _LOGITS, _TOKENS, _HISTORY, _LOGPROBS = map(OUTPUTS.index, ("logits", "tokens", "history", "logprobs"))
 _POSITION, _SLOT = map(Place._fields.index, ("position", "slot"))
-# Rounding the longest length up lets many steps in a row have the same sizes, which the executor remembers.
-_LENGTH_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -145,14 +143,14 @@ class Runner:
         if "position" in self._ports:
             tokens = self._ints("tokens", [step.tokens])
             return {"tokens": tokens, "position": np.array([segments[0].position], np.int32)}
-        longest = max(segment.position + segment.length for segment in segments) + step.repeats - 1
+        longest = max(segment.position + segment.length for segment in segments)
         batch = {
             "tokens": self._ints("tokens", step.tokens),
             "places": _places(step),
             "rows": self._ints(
                 "rows", [segment.first + segment.length - 1 for _, segment in step.sampled] or [0]
             ),
-            "longest": np.array([-(-longest // _LENGTH_STEP) * _LENGTH_STEP], np.int32),
+            "longest": np.array([rounded_length(longest)], np.int32),
         }
         # When each segment is one token, attention reads only the places.
         is_read = len(step.tokens) > len(segments) or self.layout.snapshots

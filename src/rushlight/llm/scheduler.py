@@ -29,11 +29,17 @@ _SLOTS_AT_ONCE = 32
 _WORTH_SHARING = 32
 # Chat templates often reword the last few tokens of a prompt when they add the next turn.
 _CHECKPOINT_MARGIN = 8
+_LENGTH_STEP = 64
 
 NOT_NUMBERS = (
     "the model's logits are NaN or infinite; its weights may be damaged, or too large for f16: "
     'try weights="f32", kv_cache="f32" and precision="f32"'
 )
+
+
+def rounded_length(length: int) -> int:
+    """The length that the device is told. Many steps in a row then have sizes that the executor remembers."""
+    return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
 @dataclass(eq=False)
@@ -179,7 +185,11 @@ class Scheduler:
         return step
 
     def repeat(self, step: Step, most: int) -> None:
-        """Have the latest step run up to `most` times, if it only decodes and the host wants only tokens."""
+        """Have the latest step run up to `most` times, if it only decodes and the host wants only tokens.
+
+        Repeats stay within one `rounded_length`, as a run's spare slots do. It sets the order of attention's
+        sums, which must not depend on how the clock happened to group the steps.
+        """
         if self.layout.snapshots:  # There are too few of them to go back that many steps.
             return
         if step.tokens != list(range(-1, -1 - len(step.sampled), -1)):
@@ -188,8 +198,8 @@ class Scheduler:
             sequence = run.sequence
             if sequence.matcher or sequence.wants_logits or sequence.wants_logprobs:
                 return
-            end = min(sequence.most_tokens - 1, len(run.slots) if self.layout.paged else self.layout.context)
-            most = min(most, 1 + end - run.position)
+            end = len(run.slots) if self.layout.paged else rounded_length(run.position)
+            most = min(most, 1 + min(end, sequence.most_tokens - 1) - run.position)
         step.repeats = most
         for run in step.runs:
             run.lane.advance(run.position, run.position + most - 1)
@@ -276,7 +286,8 @@ class Scheduler:
             self._preempt(victim)
             if victim is run:
                 return
-        count = min(self._growth, self._pool.available, run.sequence.most_tokens - 1 - run.position)
+        end = min(rounded_length(run.position + 1), run.sequence.most_tokens - 1)
+        count = min(self._growth, self._pool.available, end - run.position)
         run.slots = np.concatenate([run.slots, self._pool.allocate(count)])
 
     def _admit(self) -> None:
