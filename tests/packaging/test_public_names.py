@@ -15,7 +15,7 @@ from rushlight.cli import application
 from rushlight.llm.defaults import ChatOptions
 from rushlight.llm.reply import Completion, Delta, Logprob, ToolCall
 from rushlight.llm.stream import Stream
-from rushlight.runtime.executor import Dispatched, Run
+from rushlight.runtime.results import Dispatched, Run
 from rushlight.runtime.stats import Stats
 from rushlight.tasks.tokens import Tokens
 from rushlight.tasks.transcript import Segment, Transcript

@@ -20,9 +20,10 @@ from rushlight.ir.leaves import State
 from rushlight.ir.tracing import CAPACITY
 from rushlight.plan.schema import Plan
 from rushlight.runtime.calls import Fed
-from rushlight.runtime.executor import Executable, Pending
+from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.owned import Allocation
+from rushlight.runtime.results import Pending
 
 Ceilings: TypeAlias = Mapping[str, Mapping[tuple[int, int | None], int]]
 """For each method, the largest size of an input's axis. An axis of None is an integer input's value."""

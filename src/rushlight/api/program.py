@@ -20,7 +20,8 @@ from rushlight.core.errors import InputError
 from rushlight.plan import schema
 from rushlight.plan.schema import Port
 from rushlight.runtime.calls import Fed
-from rushlight.runtime.executor import Executable, Pending, Run
+from rushlight.runtime.executor import Executable
+from rushlight.runtime.results import Pending, Run
 from rushlight.runtime.tensor import Tensor, as_input
 
 

@@ -15,7 +15,7 @@ from rushlight.cli.arrays import read_arrays
 from rushlight.core.disk import replacing
 from rushlight.core.errors import InputError
 from rushlight.llm.bench import generate, open_engine, random_prompt
-from rushlight.runtime.executor import Pending
+from rushlight.runtime.results import Pending
 from rushlight.runtime.timing import Timing, time_call
 
 

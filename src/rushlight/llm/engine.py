@@ -16,8 +16,8 @@ from rushlight.core.errors import InputError, PromptTooLongError
 from rushlight.llm.limits import OptionError
 from rushlight.llm.runner import Decoder, Runner
 from rushlight.llm.scheduler import Scheduler, Sequence, Step
-from rushlight.runtime.executor import Pending, Run
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.results import Pending, Run
 
 # Enough for the GPU never to wait while the host reads a token and records the next step.
 STEPS_IN_FLIGHT = 3

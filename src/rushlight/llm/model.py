@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from rushlight.llm.engine import Engine
     from rushlight.llm.grammar import Vocabulary
     from rushlight.llm.source import Name, Source
-    from rushlight.runtime.executor import Run
     from rushlight.runtime.gpu import Gpu
+    from rushlight.runtime.results import Run
 
     Prompt = str | Sequence[int] | Array
 

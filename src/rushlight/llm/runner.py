@@ -16,8 +16,9 @@ from rushlight.llm.sampling import SUPPRESSED
 from rushlight.llm.scheduler import Run, Step, rounded_length
 from rushlight.plan.schema import Plan, ReadPieces, Weights
 from rushlight.runtime.calls import Fed
-from rushlight.runtime.executor import Executable, Pending
+from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.results import Pending
 
 _LOGITS, _TOKENS, _HISTORY, _LOGPROBS = map(OUTPUTS.index, ("logits", "tokens", "history", "logprobs"))
 _POSITION, _SLOT = map(Place._fields.index, ("position", "slot"))

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -18,39 +18,21 @@ from rushlight.core.errors import DeviceError, Error, InputError
 from rushlight.core.workers import Workers
 from rushlight.plan import schema
 from rushlight.plan.schema import Method, Plan, Port, Role, Weights
-from rushlight.plan.storage import ALIGNMENT, Storage, decode, encode, joined
+from rushlight.plan.storage import ALIGNMENT, Storage, encode, joined
 from rushlight.runtime.calls import Fed, InputChecker
 from rushlight.runtime.flow import follow
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Copy, Pass, Reading
 from rushlight.runtime.owned import Allocation, OwnedBuffers
 from rushlight.runtime.recordings import Recorder, Recording
+from rushlight.runtime.results import Pending, Readings, raise_faults
 from rushlight.runtime.staging import Staging
-from rushlight.runtime.tensor import Tensor
 from rushlight.runtime.uploads import LARGEST_QUEUED_WRITE, Uploader, batches
 
 _COPIERS = 4  # More threads copy no faster, since memory is then the limit.
 _MOST_UNAWAITED = 64  # Of a loop's submissions. Ctrl-C cannot take back what is queued.
 _HALF_WRITTEN = "an interrupted call left the program's state half written; call reset() to start again"
 _NOTHING = Recording((), [[]])
-
-Readings = Mapping[int, tuple[Any, Reading]]
-"""For each buffer that a call reads back, its staging buffer and the reading of that."""
-
-
-@dataclass(frozen=True)
-class Dispatched:
-    """One dispatch of a call."""
-
-    kernel: str
-    route: str
-
-
-@dataclass(frozen=True)
-class Run:
-    """What a call really ran, in order."""
-
-    dispatches: tuple[Dispatched, ...] = ()
 
 
 class Executable:
@@ -287,7 +269,7 @@ class Executable:
                     _NOTHING, {buffer: 4, **self._faults(method.fault)}, [[]], method.fault
                 )
             data = self.collect(readings)
-            _raise_faults(self.plan, method, data)
+            raise_faults(self.plan, method, data)
             return int.from_bytes(data[buffer][:4], "little", signed=True)
 
         try:
@@ -432,74 +414,6 @@ class Executable:
     def _require_open(self) -> None:
         if self._owned.closed:
             raise DeviceError("the program is closed; load it again")
-
-
-@dataclass
-class Pending:
-    """A call that the GPU may still be running. Take its `result` even if it is not needed."""
-
-    executable: Executable
-    method: Method
-    registers: Sequence[int]
-    recording: Recording
-    wanted: frozenset[int]
-    readings: Readings
-    kept: Mapping[int, Allocation] | None
-    """For a call whose results stay on the device: the copy of each output's buffer."""
-    calls: int = 1
-    """How many times it was repeated. Each reading holds that many equal parts."""
-
-    @property
-    def run(self) -> Run:
-        shaders, dispatches = self.executable.plan.shaders, self.method.dispatches
-        return Run(
-            tuple(
-                Dispatched(shaders[dispatches[i].shader].kernel, route) for i, route in self.recording.chosen
-            )
-        )
-
-    def result(self) -> list[Any]:
-        """Wait for the outputs, once. Those that were not asked for are None."""
-        data = self.executable.collect(self.readings)
-        _raise_faults(self.executable.plan, self.method, data)
-        results: list[Any] = [None] * len(self.method.outputs)
-        used: set[int] = set()
-        for position in self.wanted:
-            port = self.method.outputs[position]
-            if isinstance(port, Port):
-                shape = [self.registers[register] for register in port.shape]
-                if self.kept is not None:
-                    results[position] = self._tensor(self.kept.get(port.buffer), shape, port)
-                    continue
-                result = self._array(data.get(port.buffer, bytearray()), shape, port)
-                # Equal outputs share a buffer, but the caller may change one of them.
-                results[position] = result.copy() if port.buffer in used else result
-                used.add(port.buffer)
-            else:
-                results[position] = port.value
-        if self.kept:
-            self.kept = {}  # A caller may hold this call for its `run`, after it has dropped the tensors.
-        return results
-
-    def _array(self, data: bytearray, shape: Sequence[int], port: Port) -> Array:
-        if self.calls == 1:
-            return decode(data, port.storage, port.dtype, shape)
-        padded = decode(data, port.storage, port.dtype, [8 * len(data) // port.storage.bits])
-        return padded.reshape(self.calls, -1)[:, : math.prod(shape)].reshape(self.calls, *shape)
-
-    def _tensor(self, memory: Allocation | None, shape: Sequence[int], port: Port) -> Tensor:
-        if memory is None:  # It has no elements.
-            with (gpu := self.executable.gpu).in_use():
-                memory = Allocation(gpu, ALIGNMENT)
-        return Tensor(memory, tuple(shape), port.dtype)
-
-
-def _raise_faults(plan: Plan, method: Method, data: Mapping[int, bytearray]) -> None:
-    if method.fault is not None and method.fault in data:
-        flags = memoryview(data[method.fault])[-plan.buffers[method.fault].size :]  # After the last repeat.
-        for message, raised in zip(plan.faults, flags.cast("i"), strict=False):
-            if raised:
-                raise InputError(message)
 
 
 def _writes_state(plan: Plan, dispatch: schema.Dispatch) -> bool:

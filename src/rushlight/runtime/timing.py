@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rushlight.core.errors import DeviceError, UnsupportedError
-from rushlight.runtime.executor import Pending
 from rushlight.runtime.gpu import Gpu
 from rushlight.runtime.native.commands import Launch
+from rushlight.runtime.results import Pending
 
 _MOST_PASSES = 2048  # A query set holds 4,096 timestamps.
 

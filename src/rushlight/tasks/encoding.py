@@ -24,8 +24,9 @@ from rushlight.models import encoders
 from rushlight.nn.texts import SHORTEST, Texts
 from rushlight.plan.profile import Profile
 from rushlight.plan.schema import Plan, Weights
-from rushlight.runtime.executor import Executable, Pending
+from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.results import Pending
 from rushlight.tasks.tokens import TextTokenizer, Tokens
 
 Item = TypeVar("Item")

@@ -12,8 +12,9 @@ import numpy as np
 from rushlight.core.dtypes import Array
 from rushlight.core.errors import Error
 from rushlight.runtime.calls import Fed
-from rushlight.runtime.executor import Executable, Pending
+from rushlight.runtime.executor import Executable
 from rushlight.runtime.gpu import Gpu
+from rushlight.runtime.results import Pending
 from rushlight.tasks.speech_model import SpeechModel
 from rushlight.tasks.speech_tokens import Rule
 
