@@ -19,10 +19,9 @@ diagnostic(off, chromium.subgroup_matrix_uniformity);"""
 def options(profile: Profile) -> dict[str, Any]:
     """For the launch of a template that imports `subgroup_matrices.wgsl`."""
     size, lanes, is_pinned = profile.matrix_size, profile.matrix_lanes, profile.pins_matrix_lanes
+    optional = "enable subgroup_size_control;\n" * is_pinned + "enable f16;\n" * profile.half_matrices
     return {
-        "enables": "enable subgroup_size_control;\n" * is_pinned
-        + "enable f16;\n" * profile.half_matrices
-        + _ENABLES,
+        "enables": optional + _ENABLES,
         "attributes": f"@subgroup_size({lanes}) " * is_pinned,
         "size": size,
         "lanes": lanes,

@@ -67,12 +67,9 @@ class SlotPool:
         self._free_unclaimed(slots)
 
     def allocate(self, count: int) -> Array:
-        """The caller has seen that they are available. Old prefixes lose their ends to make room."""
-        for prefix in list(self._prefixes) if self._first_free + count > len(self._free) else ():
-            while (lacking := self._first_free + count - len(self._free)) > 0 and (
-                spare := self.cost(prefix.slots)
-            ):
-                self._shorten(prefix, len(prefix.slots) - min(spare, lacking))
+        """The caller has seen that they are available."""
+        if self._free_count < count:
+            self._make_room(count)
         slots = np.sort(self._free[self._first_free : self._first_free + count])
         self._first_free += count
         self.share(slots)
@@ -94,6 +91,16 @@ class SlotPool:
         if tokens:
             self._holders[new.slots] += 1
             self._prefixes.append(new)
+
+    @property
+    def _free_count(self) -> int:
+        return len(self._free) - self._first_free
+
+    def _make_room(self, count: int) -> None:
+        """Old prefixes lose their ends until that many slots are free."""
+        for prefix in list(self._prefixes):
+            while self._free_count < count and (spare := self.cost(prefix.slots)):
+                self._shorten(prefix, len(prefix.slots) - min(spare, count - self._free_count))
 
     def _shorten(self, prefix: _Prefix, length: int) -> None:
         lost = prefix.slots[length:]

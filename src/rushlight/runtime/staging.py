@@ -1,4 +1,4 @@
-"""The buffers through which a program's results come down, and its large inputs go up."""
+"""The buffers through which a program's results come down, and its large or repeated inputs go up."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Staging:
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         self._uploader: Uploader | None = None
         self._held: Any = None
+        """The buffer that `hold` fills."""
 
     def take(self, size: int) -> Any:
         """A buffer to read through."""
@@ -42,7 +43,7 @@ class Staging:
     def hold(self, rows: Mapping[Any, Array]) -> list[list[Copy]]:
         """Upload several rows of bytes for each buffer. Gives the copies that put each row in its place.
 
-        They must be submitted before the next call.
+        They must be submitted before the next `hold`, which overwrites the rows.
         """
         data = np.concatenate(list(rows.values()), axis=1)
         if self._held is not None and self._held.size < data.nbytes:

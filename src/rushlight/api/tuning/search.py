@@ -126,9 +126,8 @@ def check_routes(gpu: Gpu, profile: Profile, *, every: bool = False) -> Iterator
     if profile.integer_dots:
         yield check("integer products", mlp([20, 600]), _INT8, "integer_products")
     if profile.integer_dots and profile.subgroups:
-        wide = probes.mlp(
-            512, 2080, [1, 2, 3, 6]
-        )  # Its two products take the rows of x in fours and in twos.
+        # So wide that one of its products takes the rows of x in fours, while the other takes them in twos.
+        wide = probes.mlp(512, 2080, [1, 2, 3, 6])
         yield check("integer decoding", wide, _INT16, "integer_planes", "shuffle_lanes")
 
 

@@ -17,7 +17,8 @@ from rushlight.kernels.task import Declined, Launch, Route
 from rushlight.quant import BLOCK
 
 _TOKENS_AT_ONCE = 4
-# Up to this many, staging more rows of x costs a workgroup more than decoding the weights again, on an H200.
+# A weight with at most this many rows takes the rows of x in twos. On an H200, staging four then costs a
+# workgroup more than decoding the weights again.
 _FEW_WEIGHT_ROWS = 4096
 _TEAM_SIZES = (32, 16, 8)
 _MOST_TEAMS = 32
@@ -81,7 +82,7 @@ def few_rows(product: Product) -> Iterator[Route | Declined]:
 
 
 def _route(product: Product, algorithm: str, *, tokens: int, most: int, abreast: int = 1) -> Route | Declined:
-    """This many sets of `tokens` rows run `abreast`, each on its share of the GPU's cores."""
+    """For up to `most` rows of x, `tokens` to a workgroup. `abreast` such groups of rows share the cores."""
     name = product.kernel_name(algorithm)
     if product.batch != 1:
         return Declined(name, "the product is batched")
