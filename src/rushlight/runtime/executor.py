@@ -173,11 +173,10 @@ class Executable:
         read = range(len(method.outputs)) if outputs is None else outputs
         wanted = frozenset([*read, *feed])
         with self._turn():
-            registers = self._take_inputs(name, inputs)
             if method.flow:
-                registers, recording = self._follow(name, registers, wanted)
+                registers, recording = self._follow(name, self._take_inputs(name, inputs), wanted)
             else:
-                recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+                registers, recording = self._record(name, inputs, wanted)
                 if is_idle or not (self._has_state or keep):
                     recording = recording.with_head_start
             return self._finish(method, registers, recording, read, feed, keep=keep)
@@ -195,15 +194,14 @@ class Executable:
         `later` has some inputs' values for those calls, stacked. Nothing checks them, and no size may depend
         on them. The results are stacked too.
         """
-        method, wanted = self.plan.methods[name], frozenset([*outputs, *feed])
+        method = self.plan.methods[name]
         assert not method.flow
         rows = {
             self.buffers[method.inputs[i].buffer]: encode(x, method.inputs[i].storage).reshape(len(x), -1)
             for i, x in later.items()
         }
         with self.in_use():
-            registers = self._take_inputs(name, inputs)
-            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+            registers, recording = self._record(name, inputs, frozenset([*outputs, *feed]))
             return self._finish(method, registers, recording, outputs, feed, later=self._staging.hold(rows))
 
     def begin(
@@ -222,14 +220,20 @@ class Executable:
         if method.flow:
             return partial(self.submit, name, inputs, outputs, feed)
         with self.in_use():
-            registers, wanted = self._take_inputs(name, inputs), frozenset([*outputs, *feed])
-            recording = self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
+            registers, recording = self._record(name, inputs, frozenset([*outputs, *feed]))
             buffer, dispatches = method.inputs[late].buffer, method.dispatches
             reads_it = [buffer in dispatches[position].buffers for position, _ in recording.chosen]
             early, rest = recording.cut([*reads_it, True].index(True))
             for launches in early:
                 self.gpu.submit(launches, [])
         return partial(self._finish, method, registers, rest, outputs, feed)
+
+    def _record(
+        self, name: str, inputs: Sequence[Array | Fed], wanted: frozenset[int]
+    ) -> tuple[list[int], Recording]:
+        """Take the inputs of a method that has no flow, and choose its dispatches."""
+        registers = self._take_inputs(name, inputs)
+        return registers, self._recorders[name].record(registers, wanted, self.gpu.flops_per_submission)
 
     def _take_inputs(self, name: str, inputs: Sequence[Array | Fed]) -> list[int]:
         """Check and write them. Gives the call's registers."""
