@@ -98,7 +98,7 @@ def test_in_integers():
 @pytest.mark.skipif(not has_tensor_cores(), reason="the adapter has no subgroup matrices")
 def test_on_tensor_cores():
     routes = routes_of(open_device("tensor"), "Q4_K", [8200, 70], tolerance=3e-3, hidden=256)
-    assert [taken[2] for taken in routes] == ["q4_k_tensor_gemm_128x128", "q4_k_tensor_gemm_32x128"]
+    assert [taken[2] for taken in routes] == ["q4_k_tensor_gemm_128x128", "q4_k_tensor_gemm_32x64"]
 
 
 @pytest.mark.parametrize("paired", [False, True])
