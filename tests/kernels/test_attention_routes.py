@@ -38,6 +38,7 @@ def call(tokens, start, heads, key_heads, channels):
     [
         ("gpu", "native", (8, 2, 64), DType.F16),
         ("gpu", "baseline", (3, 1, 20), DType.F32),
+        pytest.param("gpu", "baseline", (4, 2, 80), DType.F16, marks=pytest.mark.slow),
         pytest.param("gpu", "baseline", (2, 1, 256), DType.F16, marks=pytest.mark.slow),
         pytest.param("gpu", "native", (18, 2, 128), DType.F16, marks=pytest.mark.slow),
         ("cpu", "native", (6, 2, 18), DType.F16),

@@ -97,6 +97,15 @@ def test_larger_products_take_larger_tiles():
     assert loaded.routes(randn(600, 32)) == ["int4_gemm_64x64"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "k"), [("f32", 70), ("int4", 96), ("Q4_K", 256)])
+def test_large_tiles_hold_both_halves_of_a_gated_product(kind, k):
+    device = open_device("gpu", tuning=(("tile_groups", 4),))
+    loaded = Loaded(graph_of(normed_swiglu(kind, 131, k), (dim("m", 200), k)), device)
+    for m, tile in ((193, "128x128"), (67, "64x64")):
+        assert loaded.routes(randn(m, k)) == [f"{kind.lower()}_gemm_{tile}"]
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_batched_products_load_along_either_axis(transposed):
     def product(a, b):

@@ -51,6 +51,12 @@ $ endfor
 $ endfor
 $ endmacro
 
+{#- A thread's column and row in a grid that is `width` wide and has an even count of rows. Neighbours share a column,
+    and the next pair has the same two rows. NVIDIA's GPUs then read a vec4 of workgroup memory, by either, in half the time. #}
+$ macro grid_place(thread, width)
+{{- "vec2i(vec2u(u32(%s) / 2 %% %d, u32(%s) / %d * 2 + u32(%s) %% 2))" % (thread, width, thread, 2 * width, thread) -}}
+$ endmacro
+
 {#- The elements of what a reader gave. #}
 $ macro part(name, index, run)
 {{- name }}{{ "[%d]" % index if run > 1 else "" -}}

@@ -43,21 +43,27 @@ class Tile:
         return 16 * (queries + staged + weights + self.threads)
 
 
-# The first that fits the device is taken.
+# After those that suit the head's width, the first of these that fits the device is taken.
 TILES = [Tile(64, 32, 8), Tile(32, 32, 8), Tile(32, 16, 8), Tile(16, 16, 8), Tile(16, 8, 8), Tile(8, 4, 4)]
 
 
-def _sliced_tiles(heads: Heads) -> list[Tile]:
-    """Staged whole, a head of over 128 channels would leave room for few rows, and so for few threads."""
-    if max(heads.channels, heads.value_channels) <= 128:
+def _tiles_for_width(heads: Heads) -> list[Tile]:
+    """Wider heads take more lanes, so that a thread keeps few sums. These were tuned on an H200.
+
+    Staged whole, a head of over 64 channels would leave room for few rows, and so for few threads.
+    """
+    width = max(heads.channels, heads.value_channels)
+    if width <= 32:
         return []
+    if width <= 128:
+        return [Tile(32, 32, 16, slice=8 if width > 64 else None)]
     lanes = 16 if heads.value_channels <= 256 else 32  # So that a thread keeps at most 64 sums.
     return [Tile(rows, keys, lanes, keys // 4) for rows in (32, 16) for keys in (64, 32)]
 
 
 def prefill(heads: Heads) -> Route | Declined:
     profile = heads.task.profile
-    for tile in _sliced_tiles(heads) + TILES:
+    for tile in _tiles_for_width(heads) + TILES:
         if tile.threads <= profile.invocations and tile.nbytes(heads) <= profile.workgroup_bytes:
             return Route(NAME, partial(_launches, heads, tile))
     return Declined(NAME, "a head is too wide for the device's workgroup memory")

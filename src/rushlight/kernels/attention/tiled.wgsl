@@ -1,3 +1,4 @@
+$ from "lanes.wgsl" import grid_place
 $ from "attention/masks.wgsl" import masked with context
 $ include "attention/sequences.wgsl"
 $ include "attention/softmax.wgsl"
@@ -76,8 +77,9 @@ fn run(group: i32, thread: i32) {
   let first_row = tile.first_row;
   let batch = sequence.batch;
   if (first_row >= sequence.length * {{ sharing }}) { return; }
-  let lane = thread % {{ lanes }};
-  let team = thread / {{ lanes }};
+  let own = {{ grid_place("thread", lanes) }};
+  let lane = own.x;
+  let team = own.y;
   let rows = first_row + team * 4 + vec4i(0, 1, 2, 3);
   let query = rows / {{ sharing }};
   let head = key_head * {{ sharing }} + rows % {{ sharing }};
@@ -119,14 +121,14 @@ $ for r in range(4 if masks else 0)
 $ endfor
     raised = max(raised, select(raised, score{{ j }}, visible{{ j }}));
 $ endfor
-    exchange[thread] = raised;
+    exchange[lane * {{ teams }} + team] = raised;
     workgroupBarrier();
 
 $ if not sliced
 {{ stage("load_v", "first", tile_keys, 0, width) }}
 $ endif
 $ for other in range(lanes)
-    raised = max(raised, exchange[team * {{ lanes }} + {{ other }}]);
+    raised = max(raised, exchange[{{ other * teams }} + team]);
 $ endfor
     let fade = exp(largest - raised);
     largest = raised;
@@ -151,9 +153,9 @@ $ else
 $ endif
   }
 
-  exchange[thread] = total;
+  exchange[lane * {{ teams }} + team] = total;
   workgroupBarrier();
-  total = vec4f(){% for other in range(lanes) %} + exchange[team * {{ lanes }} + {{ other }}]{% endfor %};
+  total = vec4f(){% for other in range(lanes) %} + exchange[{{ other * teams }} + team]{% endfor %};
 $ for r in range(4)
   if (query[{{ r }}] < sequence.length) {
     let factor = reciprocal(total[{{ r }}], largest[{{ r }}], head[{{ r }}]);

@@ -11,6 +11,7 @@ from rushlight.ir.views import transpose
 from rushlight.kernels.builder import Unused
 from rushlight.kernels.matmul.product import Product
 from rushlight.kernels.task import Declined, Launch, Route
+from rushlight.quant import BLOCK
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,27 @@ class Tile:
 
 
 # A larger tile does more with each load, but leaves a small product too few workgroups.
-# Tuned on an H200 with BERT-base and ResNet-50.
-TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 16, 4, 8)]
-SMALLEST = Tile(32, 32, 64, 4, 8, slices=4)
+# Tuned on an H200 with BERT-base, ResNet-50 and Llama 3.2 1B.
+TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 32, 4, 8)]
+# For any size of product: the first that the device allows. Quantised weights lose by more than 4 slices.
+SMALLEST = [Tile(32, 32, 64, 4, 8, slices=8), Tile(32, 32, 64, 4, 8, slices=4), Tile(32, 32, 32, 4, 8)]
 
 
 def tiled(product: Product) -> Iterator[Route | Declined]:
-    profile = product.task.profile
+    profile, tuning = product.task.profile, product.task.tuning
     for tile in TILES:
+        # Quantised weights are staged a whole block at a time.
+        tile = replace(tile, step=BLOCK) if product.blocks else tile
         name = _name(product, tile)
         if tile.threads > profile.invocations or tile.nbytes > profile.workgroup_bytes:
             yield Declined(name, "the tile exceeds the device's workgroup limits")
         elif product.wastes_half(tile.m, tile.n):
             yield Declined(name, "half of each tile would be empty")
         else:
-            yield Route(
-                name,
-                partial(_launches, product, tile),
-                product.fills(product.task.tuning.tile_groups, tile.m, tile.n),
-            )
-    tile = SMALLEST if SMALLEST.threads <= profile.invocations else replace(SMALLEST, step=32, slices=1)
+            when = product.fills(tuning.tile_groups, tile.m, tile.n)
+            yield Route(name, partial(_launches, product, tile), when)
+    *sliced, plain = SMALLEST[1:] if product.blocks else SMALLEST
+    tile = next((tile for tile in sliced if tile.threads <= profile.invocations), plain)
     yield Route(_name(product, tile), partial(_launches, product, tile))
 
 
@@ -65,9 +67,11 @@ def _name(product: Product, tile: Tile) -> str:
 def _launches(product: Product, tile: Tile) -> list[Launch]:
     launches, product = product.prepared()
     kernel = product.kernel(_name(product, tile), tile.m)
-    columns = tile.n // product.halves
+    blocks, columns = product.blocks, tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
-        if product.runs_along_k(operand):
+        if blocks and operand is product.b:
+            kernel.block_reader(reader, blocks, operand.shape, tile=(1, Unused(rows), Unused(tile.step)))
+        elif product.runs_along_k(operand):
             kernel.reader(reader, operand, run=4, tile=(1, Unused(rows), tile.step))
         else:
             kernel.reader(reader, transpose(operand), run=4, tile=(1, tile.step, Unused(rows)))
@@ -87,6 +91,7 @@ def _launches(product: Product, tile: Tile) -> list[Launch]:
         tiles_m=tiles_m,
         tiles_n=tiles_n,
         steps=expr.ceildiv(product.k, tile.step),
+        format=blocks and blocks.format,
         halves=product.halves,
         activation=product.activation,
         a_along_k=product.runs_along_k(product.a),

@@ -93,14 +93,32 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int, abreast:
     return Route(name, lambda: _launches(name, product, tokens, abreast), product.has_rows_at_most(most))
 
 
+def _is_in_planes(product: Product) -> bool:
+    tuning, profile = product.task.tuning, product.task.profile
+    can_stage = min(profile.subgroup_lanes, tuning.shuffle_lanes) >= _BLOCK_LANES
+    return bool(product.blocks and profile.integer_dots and tuning.integer_planes and can_stage)
+
+
+def _decodes_to_floats(product: Product, tokens: int) -> bool:
+    """For one row of x. Decoding then takes about as long as loading, so the two must overlap."""
+    return tokens == 1 and product.blocks is not None and not _is_in_planes(product)
+
+
+def _team_sizes(product: Product, tokens: int) -> tuple[int, ...]:
+    """Teams that would each decode a lone row merge in pairs, so that two rows share each read of x."""
+    teams, groups = _grid(product, _TEAM_SIZES[0], is_light=False)
+    has_lone_rows = teams > 1 and expr.upper(product.n) * product.halves < 2 * groups * teams
+    merges = has_lone_rows and _decodes_to_floats(product, tokens)
+    return (2 * _TEAM_SIZES[0], *_TEAM_SIZES) if merges else _TEAM_SIZES
+
+
 def _splits(product: Product, tokens: int, abreast: int, most_lanes: int) -> Iterator[Split]:
     """The best first, then ones that need less workgroup memory."""
     tuning, profile = product.task.tuning, product.task.profile
     blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
     lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
     shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
-    may_round = profile.integer_dots and tuning.integer_planes
-    in_planes = bool(may_round and product.blocks and shuffled >= _BLOCK_LANES)
+    in_planes = _is_in_planes(product)
     teams, groups = _grid(product, lanes, is_light=in_planes and tokens == 1)
     groups = -(-groups // abreast)
 
@@ -141,7 +159,8 @@ def _launches(name: str, product: Product, tokens: int, abreast: int) -> Iterato
         yield from launches
     rounding, product = product.rounded_inline(kernel)
     k, n, blocks = expr.upper(product.k), expr.upper(product.n), product.blocks
-    splits = (split for lanes in _TEAM_SIZES for split in _splits(product, tokens, abreast, lanes))
+    sizes = _team_sizes(product, tokens)
+    splits = (split for lanes in sizes for split in _splits(product, tokens, abreast, lanes))
     split = next(split for split in splits if split.nbytes <= product.task.profile.workgroup_bytes)
     columns, chunk = split.sets * split.rows // product.halves, split.staged_blocks * BLOCK
     run = BLOCK if blocks else min(16, 128 // product.weight_bits)
@@ -163,6 +182,7 @@ def _launches(name: str, product: Product, tokens: int, abreast: int) -> Iterato
         groups=token_groups * column_groups,
         flops=product.flops,
         subgroups=split.shuffled > 1,
+        fetches_first=_decodes_to_floats(product, tokens),
         token_groups=token_groups if tokens > 1 else 1,
         passes=-(-k // chunk),
         staged_blocks=split.staged_blocks,

@@ -6,6 +6,9 @@ $ include "matmul/gemv_inputs.wgsl"
 
 // {{ tokens }} row(s) of x times {{ sets * rows }} rows of weights, in {{ passes }} pass(es) over K. A team of {{ lanes }} lanes takes
 // {{ rows }} row(s) at a time, in steps of {{ segments }} block(s) a lane. The first step's weights are asked for before x is.
+$ if fetches_first
+// Each later step's are asked for before the step ahead of it is multiplied, at the cost of registers for both.
+$ endif
 $ set parts = lanes // shuffled
 $ set stride = parts + 1 - parts % 2
 $ set columns = sets * rows // halves
@@ -27,6 +30,14 @@ $ for s in range(segments)
     array<Weights, {{ rows }}>({% for r in range(rows) %}fetch({{ r % halves }}, column + {{ r // halves }}, step * {{ segments }} + {{ s }}, lane), {% endfor %}),
 $ endfor
   );
+}
+
+fn multiply_step(given: Sums, weights: Step, first_block: i32) -> Sums {
+  var sums = given;
+$ for s in range(segments)
+  sums = multiply(sums, weights[{{ s }}], first_block + {{ s * lanes }});
+$ endfor
+  return sums;
 }
 
 fn norm_of(square: f32) -> f32 { return {{ "float_rsqrt(square / %d.0 + %s)" % (k, eps) if eps else "1.0" }}; }
@@ -102,9 +113,11 @@ $ if loops_in_step
 $ else
     while (number < {{ sets }}) {
 $ endif
-$ for s in range(segments)
-      sums = multiply(sums, ahead[{{ s }}], (step * {{ segments }} + {{ s }}) * {{ lanes }} + lane);
-$ endfor
+      let weights = ahead;
+      let first_block = step * {{ segments * lanes }} + lane;
+$ if not fetches_first
+      sums = multiply_step(sums, weights, first_block);
+$ endif
       let finished = number;
       step = select(step + 1, 0, step == {{ steps - 1 }});
       number += select(0, {{ teams }}, step == 0);
@@ -112,6 +125,9 @@ $ endfor
       if (next_part < {{ passes }}) {
         ahead = fetch_step(first_column, select(team, number, next_part == part), next_part * {{ steps }} + step, lane);
       }
+$ if fetches_first
+      sums = multiply_step(sums, weights, first_block);
+$ endif
       if (step == 0) {
 $ if stores_at_once
         finish(sums, first_column + finished * {{ rows // halves }}, lane, scale);

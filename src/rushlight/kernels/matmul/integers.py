@@ -20,6 +20,7 @@ _WIDEST_WEIGHTS = 6
 _BLOCK_WORDS = 12
 # A thread sums 8 rows by 4 columns. With a step of 2 blocks, the smaller tile fits every device.
 _THREAD_ROWS, _THREAD_COLUMNS, _THREADS_ACROSS, _STEP = 8, 4, 16, 2
+_GAP_BYTES = 128  # After each staged block.
 _TILE_N = _THREAD_COLUMNS * _THREADS_ACROSS
 
 
@@ -43,7 +44,7 @@ def _threads(rows: int) -> int:
 
 
 def _nbytes(rows: int) -> int:
-    return 4 * _BLOCK_WORDS * _STEP * (rows + _TILE_N)
+    return _STEP * (4 * _BLOCK_WORDS * (rows + _TILE_N) + _GAP_BYTES)
 
 
 def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:

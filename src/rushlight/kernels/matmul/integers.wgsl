@@ -1,3 +1,4 @@
+$ from "lanes.wgsl" import grid_place
 $ include "matmul/gate.wgsl"
 
 // A {{ tile_m }} x {{ tile_n }} tile of a product, {{ step }} blocks of K at a time. Both operands are fetched one step ahead
@@ -8,14 +9,17 @@ $ set across = tile_n // thread_n
 $ set down = tile_m // thread_m
 $ set columns = tile_n // halves
 $ set scales = format.scales_per_block
-var<workgroup> codes: array<vec4u, {{ 2 * step * lines }}>;  // By block, by half of it, and by line.
+// Neighbouring threads stage different blocks, which a gap of four vectors puts in different banks.
+$ set codes_stride = 2 * lines + 4
+$ set factors_stride = lines + 4
+var<workgroup> codes: array<vec4u, {{ step * codes_stride }}>;  // By block, by half of it, and by line.
 // For x: the scale, and each half's sum. For weights: each half's scale, and then each half's minimum.
-var<workgroup> factors: array<vec4f, {{ step * lines }}>;
+var<workgroup> factors: array<vec4f, {{ step * factors_stride }}>;
 
 fn stage(block: i32, line: i32, low: vec4u, high: vec4u, factor: vec4f) {
-  codes[block * {{ 2 * lines }} + line] = low;
-  codes[block * {{ 2 * lines }} + {{ lines }} + line] = high;
-  factors[block * {{ lines }} + line] = factor;
+  codes[block * {{ codes_stride }} + line] = low;
+  codes[block * {{ codes_stride }} + {{ lines }} + line] = high;
+  factors[block * {{ factors_stride }} + line] = factor;
 }
 
 // Each byte minus the format's zero. Its top bit is set first, so that it borrows nothing from the next.
@@ -45,8 +49,8 @@ fn dot16(a: vec4u, b: vec4u) -> i32 {
 struct Line { low: vec4u, high: vec4u, factor: vec4f }
 
 fn staged(block: i32, line: i32) -> Line {
-  let first = block * {{ 2 * lines }} + line;
-  return Line(codes[first], codes[first + {{ lines }}], factors[block * {{ lines }} + line]);
+  let first = block * {{ codes_stride }} + line;
+  return Line(codes[first], codes[first + {{ lines }}], factors[block * {{ factors_stride }} + line]);
 }
 
 fn add_block(sum: f32, a: Line, b: Line) -> f32 {
@@ -64,8 +68,7 @@ $ endif
 
 fn run(group: i32, thread: i32) {
   let tile = vec2i(group / {{ tiles_m }}, group % {{ tiles_m }});
-  let x = thread % {{ across }};
-  let y = thread / {{ across }};
+  let own = {{ grid_place("thread", across) }};
 $ for i in range(thread_m)
   var sums{{ i }} = vec4f();
 $ endfor
@@ -82,22 +85,24 @@ $ endfor
     workgroupBarrier();
     ahead_a = fetch_a(thread, tile, min(done + 1, {{ steps }} - 1));
     ahead_b = fetch_b(thread, tile, min(done + 1, {{ steps }} - 1));
-    for (var block = 0; block < {{ step }}; block++) {
+$ for block in range(step)
+    {
 $ for j in range(thread_n)
-      let b{{ j }} = staged(block, {{ tile_m + j * across }} + x);
+      let b{{ j }} = staged({{ block }}, {{ tile_m + j * across }} + own.x);
 $ endfor
 $ for i in range(thread_m)
-      let a{{ i }} = staged(block, {{ i * down }} + y);
+      let a{{ i }} = staged({{ block }}, {{ i * down }} + own.y);
       sums{{ i }} = vec4f({% for j in range(thread_n) %}add_block(sums{{ i }}[{{ j }}], a{{ i }}, b{{ j }}), {% endfor %});
 $ endfor
     }
+$ endfor
     workgroupBarrier();
   }
 
 $ for i in range(thread_m)
 $ for j in range(thread_n // halves)
 $ set result = "gate(sums%d[%d]) * sums%d[%d]" % (i, j, i, j + thread_n // 2) if halves == 2 else "sums%d[%d]" % (i, j)
-  store(0, tile.y * {{ tile_m }} + {{ i * down }} + y, tile.x * {{ columns }} + {{ j * across }} + x, {{ result }});
+  store(0, tile.y * {{ tile_m }} + {{ i * down }} + own.y, tile.x * {{ columns }} + {{ j * across }} + own.x, {{ result }});
 $ endfor
 $ endfor
 }
