@@ -51,6 +51,14 @@ def test_cached_attention_switches_between_prefill_and_decode(kernels, profile, 
         assert route == ("attention_decode" if tokens == 1 else "attention_prefill")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("channels", "value_channels"), [(33, 60), (36, 128), (100, 20)])
+def test_tiles_take_values_of_another_width_than_keys(channels, value_channels):
+    shapes = (1, 37, 2, channels), (1, 45, 1, channels), (1, 45, 1, value_channels)
+    loaded = Loaded(graph_of(ir.attention, *shapes), open_device("gpu"))
+    assert loaded.routes(*(randn(*shape) for shape in shapes)) == ["attention_prefill"]
+
+
 @needs_tensor_cores
 @pytest.mark.parametrize("geometry", [(8, 2, 64), (3, 1, 20), (4, 2, 128)])
 def test_an_f16_cache_is_read_by_tensor_cores(geometry):

@@ -51,8 +51,9 @@ $ endfor
 $ endfor
 $ endmacro
 
-{#- A thread's column and row in a grid that is `width` wide and has an even count of rows. Neighbours share a column,
-    and the next pair has the same two rows. NVIDIA's GPUs then read a vec4 of workgroup memory, by either, in half the time. #}
+{#- A thread's column and row in a grid that is `width` wide and has an even count of rows. Threads fill two rows at
+    a time: 0 and 1 take column 0, 2 and 3 take column 1, and so on. NVIDIA's GPUs then read a vec4 of workgroup
+    memory in half the time, whether its index comes from the column or from the row. #}
 $ macro grid_place(thread, width)
 {{- "vec2i(vec2u(u32(%s) / 2 %% %d, u32(%s) / %d * 2 + u32(%s) %% 2))" % (thread, width, thread, 2 * width, thread) -}}
 $ endmacro

@@ -43,14 +43,14 @@ class Tile:
         return 16 * (queries + staged + weights + self.threads)
 
 
-# After those that suit the head's width, the first of these that fits the device is taken.
+# The first tile that fits the device is taken. Those of `_tiles_for_width` are tried before these.
 TILES = [Tile(64, 32, 8), Tile(32, 32, 8), Tile(32, 16, 8), Tile(16, 16, 8), Tile(16, 8, 8), Tile(8, 4, 4)]
 
 
 def _tiles_for_width(heads: Heads) -> list[Tile]:
     """Wider heads take more lanes, so that a thread keeps few sums. These were tuned on an H200.
 
-    Staged whole, a head of over 64 channels would leave room for few rows, and so for few threads.
+    A head of over 64 channels is staged in slices. Whole, it would leave room for few rows and few threads.
     """
     width = max(heads.channels, heads.value_channels)
     if width <= 32:

@@ -38,7 +38,8 @@ class Tile:
 # A larger tile does more with each load, but leaves a small product too few workgroups.
 # Tuned on an H200 with BERT-base, ResNet-50 and Llama 3.2 1B.
 TILES = [Tile(128, 128, 16, 8, 8), Tile(64, 64, 32, 4, 8)]
-# For any size of product: the first that the device allows. Quantised weights lose by more than 4 slices.
+# The last route takes the first of these that the device has threads for. Quantised weights skip the first,
+# since they are slower with 8 slices than with 4.
 SMALLEST = [Tile(32, 32, 64, 4, 8, slices=8), Tile(32, 32, 64, 4, 8, slices=4), Tile(32, 32, 32, 4, 8)]
 
 
@@ -55,8 +56,8 @@ def tiled(product: Product) -> Iterator[Route | Declined]:
         else:
             when = product.fills(tuning.tile_groups, tile.m, tile.n)
             yield Route(name, partial(_launches, product, tile), when)
-    *sliced, plain = SMALLEST[1:] if product.blocks else SMALLEST
-    tile = next((tile for tile in sliced if tile.threads <= profile.invocations), plain)
+    *sliced, unsliced = SMALLEST[1:] if product.blocks else SMALLEST
+    tile = next((tile for tile in sliced if tile.threads <= profile.invocations), unsliced)
     yield Route(_name(product, tile), partial(_launches, product, tile))
 
 
@@ -69,7 +70,7 @@ def _launches(product: Product, tile: Tile) -> list[Launch]:
     kernel = product.kernel(_name(product, tile), tile.m)
     blocks, columns = product.blocks, tile.n // product.halves
     for reader, operand, rows in (("load_a", product.a, tile.m), ("load_b", product.b, columns)):
-        if blocks and operand is product.b:
+        if blocks and reader == "load_b":
             kernel.block_reader(reader, blocks, operand.shape, tile=(1, Unused(rows), Unused(tile.step)))
         elif product.runs_along_k(operand):
             kernel.reader(reader, operand, run=4, tile=(1, Unused(rows), tile.step))

@@ -15,11 +15,13 @@ $ set rounds = (squares_a + squares_b + threads - 1) // threads
 $ set start_b = step * quads_m
 var<workgroup> staged: array<vec4f, {{ step * (quads_m + quads_n) }}>;
 
-// Squares that lie along K would all be written to the same banks, so a quad's place is XORed with bits of its k.
+// Threads that stage neighbouring squares along K would all write to the same banks of workgroup memory. So a quad's
+// place is XORed with bits of its k, which moves it only within its group of 8.
 $ set ways = [step // 4, 8] | min
 fn swizzled(quad: i32, k: i32) -> i32 { return quad ^ i32(u32(k) / 4 % {{ ways }} * {{ 8 // ways }}); }
 
-{#- The quad that lies `offset` beyond a thread's `own`, at the slice's `k`. What can be a constant stays one. #}
+{#- Reads quad `own + offset` at the slice's `k`, from the operand staged at `start`. Whole groups of 8 in `offset`
+    are not affected by the swizzle, so they join the constant part of the index. #}
 $ macro staged_quad(start, quads, k, own, offset)
 {{- "staged[%d + slice * %d + swizzled(%s + %d, slice + %d)]" % (start + k * quads + offset // 8 * 8, quads, own, offset % 8, k) -}}
 $ endmacro
@@ -44,7 +46,8 @@ $ else
 $ endif
 $ endmacro
 
-// The plane of a quad of the weights' rows, and its place there. A gated tile holds the same columns of both halves.
+// Where a quad of the tile's columns lies in b: its matrix, and its quad of rows in that matrix.
+// A gated tile holds the same columns of both halves.
 fn locate_b(batch: i32, tile: vec2i, quad: i32) -> vec2i {
   return vec2i(batch + quad / {{ quads_n // halves }}, tile.x * {{ quads_n // halves }} + quad % {{ quads_n // halves }});
 }
@@ -76,8 +79,9 @@ $ endfor
 }
 
 $ if format
-// Quantised weights come a block to a thread, and are decoded only when they are staged, so that nothing waits for
-// the load. A thread has one row, so their squares are staged transposed.
+// Each thread fetches one block of quantised weights, and decodes it only when it stages it, so that nothing waits
+// for the load. A block is part of one row, so each vec4 staged here holds four values of k, with no swizzle.
+// `run` transposes each square as it reads it.
 $ set blocks = tile_n * step // 32
 fn fetch_block(thread: i32, batch: i32, tile: vec2i, done: i32) -> Fetched {
   let at = locate_b(batch, tile, thread % {{ quads_n }});

@@ -94,18 +94,26 @@ def _route(product: Product, algorithm: str, *, tokens: int, most: int, abreast:
 
 
 def _is_in_planes(product: Product) -> bool:
+    """Whether x is staged as 16-bit integers, for packed dot products."""
     tuning, profile = product.task.tuning, product.task.profile
     can_stage = min(profile.subgroup_lanes, tuning.shuffle_lanes) >= _BLOCK_LANES
     return bool(product.blocks and profile.integer_dots and tuning.integer_planes and can_stage)
 
 
 def _decodes_to_floats(product: Product, tokens: int) -> bool:
-    """For one row of x. Decoding then takes about as long as loading, so the two must overlap."""
+    """Whether quantised weights are decoded to floats for a single row of x.
+
+    Decoding then takes about as long as loading, so the two must overlap.
+    """
     return tokens == 1 and product.blocks is not None and not _is_in_planes(product)
 
 
 def _team_sizes(product: Product, tokens: int) -> tuple[int, ...]:
-    """Teams that would each decode a lone row merge in pairs, so that two rows share each read of x."""
+    """The counts of lanes to try for a team, the best first.
+
+    Where each team would decode only one row of weights, teams of twice the size come first. There are half
+    as many, so each takes two rows, which share their reads of x.
+    """
     teams, groups = _grid(product, _TEAM_SIZES[0], is_light=False)
     has_lone_rows = teams > 1 and expr.upper(product.n) * product.halves < 2 * groups * teams
     merges = has_lone_rows and _decodes_to_floats(product, tokens)

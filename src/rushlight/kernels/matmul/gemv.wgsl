@@ -7,7 +7,7 @@ $ include "matmul/gemv_inputs.wgsl"
 // {{ tokens }} row(s) of x times {{ sets * rows }} rows of weights, in {{ passes }} pass(es) over K. A team of {{ lanes }} lanes takes
 // {{ rows }} row(s) at a time, in steps of {{ segments }} block(s) a lane. The first step's weights are asked for before x is.
 $ if fetches_first
-// Each later step's are asked for before the step ahead of it is multiplied, at the cost of registers for both.
+// The next step's weights are asked for before this step's are multiplied, at the cost of registers for both.
 $ endif
 $ set parts = lanes // shuffled
 $ set stride = parts + 1 - parts % 2

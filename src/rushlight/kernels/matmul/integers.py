@@ -20,7 +20,8 @@ _WIDEST_WEIGHTS = 6
 _BLOCK_WORDS = 12
 # A thread sums 8 rows by 4 columns. With a step of 2 blocks, the smaller tile fits every device.
 _THREAD_ROWS, _THREAD_COLUMNS, _THREADS_ACROSS, _STEP = 8, 4, 16, 2
-_GAP_BYTES = 128  # After each staged block.
+# Unused vec4s after a staged block's codes, and again after its factors.
+_GAP = 4
 _TILE_N = _THREAD_COLUMNS * _THREADS_ACROSS
 
 
@@ -44,7 +45,7 @@ def _threads(rows: int) -> int:
 
 
 def _nbytes(rows: int) -> int:
-    return _STEP * (4 * _BLOCK_WORDS * (rows + _TILE_N) + _GAP_BYTES)
+    return _STEP * (4 * _BLOCK_WORDS * (rows + _TILE_N) + 2 * 16 * _GAP)
 
 
 def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
@@ -71,6 +72,7 @@ def _launches(name: str, product: Product, rows: int) -> Iterator[Launch]:
         thread_m=_THREAD_ROWS,
         thread_n=_THREAD_COLUMNS,
         step=_STEP,
+        gap=_GAP,
         steps=expr.ceildiv(product.k, _STEP * BLOCK),
         tiles_m=tiles_m,
         format=blocks.format,

@@ -9,9 +9,9 @@ $ set across = tile_n // thread_n
 $ set down = tile_m // thread_m
 $ set columns = tile_n // halves
 $ set scales = format.scales_per_block
-// Neighbouring threads stage different blocks, which a gap of four vectors puts in different banks.
-$ set codes_stride = 2 * lines + 4
-$ set factors_stride = lines + 4
+// Neighbouring threads stage different blocks. A gap after each block puts them in different banks.
+$ set codes_stride = 2 * lines + gap
+$ set factors_stride = lines + gap
 var<workgroup> codes: array<vec4u, {{ step * codes_stride }}>;  // By block, by half of it, and by line.
 // For x: the scale, and each half's sum. For weights: each half's scale, and then each half's minimum.
 var<workgroup> factors: array<vec4f, {{ step * factors_stride }}>;
