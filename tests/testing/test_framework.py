@@ -2,20 +2,22 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from rushlight import Error
+from rushlight import Device, Error, compile
 from rushlight.core.dtypes import DType
 from rushlight.testing import Call, Case, Dim, integers, randn, suite, values
 from rushlight.testing.__main__ import main
 from rushlight.testing.compare import mismatch
-from rushlight.testing.driver import replay
+from rushlight.testing.driver import play, replay
 from rushlight.testing.generator import generate
 from rushlight.testing.golden import trace_case
 from rushlight.testing.inputs import array_of
@@ -126,6 +128,18 @@ def test_the_driver_reports_each_broken_expectation(change, complaint, manifest,
     broken = replace(script, calls=[replace(script.calls[0], **change)])
     [problem] = replay(save_entry(tmp_path, "broken", entry.pte.read_bytes(), broken), device).problems
     assert complaint in problem
+
+
+@pytest.mark.parametrize(
+    ("profile", "missed"), [("native", ["f32_gemm_128x128", "f32_gemv"]), ("baseline", ["f32_gemv"])]
+)
+def test_only_a_browsers_profile_may_decline_a_named_route(profile, missed):
+    calls = [Call(route=["f32_gemm_128x128", "f32_gemv"], m=20)]
+    case = Case("narrow", torch.nn.Linear(8, 8), [randn(Dim("m", max=20), 8)], calls=calls)
+    traced = trace_case(settled(case))
+    with Device(profile=profile) as device:
+        outcome = play(traced.script, partial(compile, traced.program), device, gpu_kernels=True)
+    assert [re.search(r"route (\w+) did not run", problem)[1] for problem in outcome.problems] == missed
 
 
 def test_a_replay_fails_when_nothing_runs_or_there_is_no_device(manifest):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +15,7 @@ from rushlight.api.device import Device, gpu_of
 from rushlight.api.load import load
 from rushlight.api.program import Method, Program
 from rushlight.core.errors import Error
+from rushlight.plan.profile import Profile
 from rushlight.testing.compare import mismatch
 from rushlight.testing.inputs import array_of
 from rushlight.testing.manifest import Entry, Expectation, Script
@@ -45,14 +46,13 @@ def play(
             program = open_program(device=device, **script.load_options)
         except Error as error:
             return Outcome([f"it does not load: {error}"])
-        software = gpu_of(device).profile.software
+        profile = gpu_of(device).profile
     with program:
         method = program.load_method("forward")
         for number, call in enumerate(script.calls):
             program._executable.poison_scratch()
-            outcome.problems += [
-                f"call {number}: {problem}" for problem in _check(method, call, script, software)
-            ]
+            routes = _due_routes(program, call, profile)
+            outcome.problems += [f"call {number}: {fault}" for fault in _check(method, call, script, routes)]
             outcome.routes |= {dispatch.route for dispatch in method.last_run.dispatches}
     return outcome
 
@@ -67,7 +67,17 @@ def check_outputs(results: list[Any], call: Expectation, script: Script) -> Iter
             yield f"{label} {problem}"
 
 
-def _check(method: Method, call: Expectation, script: Script, software: bool) -> Iterator[str]:
+def _due_routes(program: Program, call: Expectation, profile: Profile) -> Sequence[str]:
+    """A case names the native profile's routes. A browser's has no room for some, and declines them."""
+    named = call.software_routes if profile.software else call.routes
+    if profile.name == "native":
+        return named
+    steps = program._executable.plan.methods["forward"].steps
+    declined = {route for step in steps for route, _ in step.declined}
+    return [route for route in named if route not in declined]
+
+
+def _check(method: Method, call: Expectation, script: Script, routes: Sequence[str]) -> Iterator[str]:
     try:
         results = method.execute([array_of(given) for given in call.inputs])
     except Error as error:
@@ -79,7 +89,7 @@ def _check(method: Method, call: Expectation, script: Script, software: bool) ->
         return
     yield from check_outputs(results, call, script)
     ran = [dispatch.route for dispatch in method.last_run.dispatches]
-    for route in call.software_routes if software else call.routes:
+    for route in routes:
         if route not in ran:
             yield f"the route {route} did not run, only {', '.join(sorted(set(ran)))}"
     if call.dispatches is not None and len(ran) > call.dispatches:
