@@ -82,7 +82,8 @@ def test_findings_that_cannot_be_believed_are_made_again(gpu, damage):
 
 @pytest.mark.slow
 def test_the_search_times_only_settings_that_change_the_plan(gpu):
-    workload = search.Workload("decode", partial(probes.mlp, 8192, 32, [1]), ["gemv_loads", "split_groups"])
+    """The layer is large enough to give a thread 8 blocks to load at once. One row never splits K."""
+    workload = search.Workload("decode", partial(probes.mlp, 4096, 4096, [1]), ["gemv_loads", "split_groups"])
     trials = list(search.search(gpu, gpu.profile, [workload]))
     assert sorted((trial.setting, trial.value) for trial in trials) == [("gemv_loads", 2), ("gemv_loads", 8)]
     assert all(trial.speed > 0 for trial in trials)
