@@ -98,12 +98,7 @@ class Runner:
     def _repeated(self, step: Step) -> dict[int, Array]:
         """The inputs that change from one repeat to the next, for each after the first."""
         repeats = range(1, step.repeats)
-        places = [
-            Place(position + ahead, lane, run.slots[position + ahead] if self.layout.paged else 0, number)
-            for ahead in repeats
-            for number, (run, (_, _, lane, position, _, _)) in enumerate(step.sampled)
-        ]
-        later = {self._ports["places"]: np.array(places, np.int32).reshape(len(repeats), -1)}
+        later = {self._ports["places"]: np.array([_places(step, n) for n in repeats])}
         if not all(run.sequence.sampling.is_greedy for run in step.runs):
             self._sent.pop("settings", None)
             later[self._ports["settings"]] = np.array([_settings(step, n) for n in repeats], np.float32)
@@ -193,12 +188,12 @@ def _settings(step: Step, ahead: int = 0) -> list[Settings]:
     ]
 
 
-def _places(step: Step) -> Array:
+def _places(step: Step, ahead: int = 0) -> Array:
     places = np.empty((len(step.tokens), len(Place._fields)), np.int32)
-    for number, (run, (first, length, lane, position, *_)) in enumerate(
+    for number, (run, (first, length, lane, start, *_)) in enumerate(
         zip(step.runs, step.segments, strict=True)
     ):
-        rows = places[first : first + length]
+        rows, position = places[first : first + length], start + ahead
         rows[:] = Place(position, lane, run.slots[position] if len(run.slots) else 0, number)
         if length > 1:
             rows[:, _POSITION] = np.arange(position, position + length)
