@@ -75,7 +75,7 @@ def few_rows(product: Product) -> Iterator[Route | Declined]:
         yield _route(product, "few_rows", tokens=_TOKENS_AT_ONCE, most=most)
         return
     yield _route(product, "few_rows", tokens=2, most=2)
-    tokens = 2 if expr.upper(product.n) * product.halves <= _FEW_WEIGHT_ROWS else _TOKENS_AT_ONCE
+    tokens = 2 if product.most_weight_rows <= _FEW_WEIGHT_ROWS else _TOKENS_AT_ONCE
     yield _route(product, "few_rows", tokens=tokens, most=4, abreast=4 // tokens)
     if most > 4:
         yield _route(product, "few_rows", tokens=tokens, most=most, abreast=8 // tokens)
@@ -115,7 +115,7 @@ def _team_sizes(product: Product, tokens: int) -> tuple[int, ...]:
     as many, so each takes two rows, which share their reads of x.
     """
     teams, groups = _grid(product, _TEAM_SIZES[0], is_light=False)
-    has_lone_rows = teams > 1 and expr.upper(product.n) * product.halves < 2 * groups * teams
+    has_lone_rows = teams > 1 and product.most_weight_rows < 2 * groups * teams
     merges = has_lone_rows and _decodes_to_floats(product, tokens)
     return (2 * _TEAM_SIZES[0], *_TEAM_SIZES) if merges else _TEAM_SIZES
 
@@ -123,7 +123,7 @@ def _team_sizes(product: Product, tokens: int) -> tuple[int, ...]:
 def _splits(product: Product, tokens: int, abreast: int, most_lanes: int) -> Iterator[Split]:
     """The best first, then ones that need less workgroup memory."""
     tuning, profile = product.task.tuning, product.task.profile
-    blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), expr.upper(product.n) * product.halves
+    blocks, weight_rows = -(-expr.upper(product.k) // BLOCK), product.most_weight_rows
     lanes = max(_BLOCK_LANES, min(most_lanes, 1 << (blocks - 1).bit_length()))
     shuffled = min(lanes, profile.subgroup_lanes, tuning.shuffle_lanes)
     in_planes = _is_in_planes(product)

@@ -78,6 +78,11 @@ class Product:
         return 2 if self.gated else 1
 
     @property
+    def most_weight_rows(self) -> int:
+        """Of b at its largest, with both halves of a gated product."""
+        return expr.upper(self.n) * self.halves
+
+    @property
     def activation(self) -> str | None:
         op = self.task.node.op
         return op.activation if isinstance(op, Linear | GroupedLinear) else None
@@ -160,7 +165,7 @@ class Product:
         return view.strides[1] != 1 or self.experts is not None
 
     def wastes_half(self, rows: int, weight_rows: int) -> bool:
-        return 2 * expr.upper(self.m) <= rows or 2 * expr.upper(self.n) * self.halves <= weight_rows
+        return 2 * expr.upper(self.m) <= rows or 2 * self.most_weight_rows <= weight_rows
 
     def prepared(self) -> tuple[list[Launch], Product]:
         """Dispatches for the norm and the rounding, where there are any, and the product that remains."""
